@@ -6,14 +6,15 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from harness.comparison.compare import Comparison, plural
+from harness.comparison.compare import Comparison
 from harness.comparison.differences import describe
 from harness.comparison.insights import Insights, find_insights
 from harness.comparison.sides import Outcome, Side
 from harness.model.vocabulary import CaseStatus, Word
 from harness.report.grid import Row, case_rows
-from harness.report.text import one_line, quantity
+from harness.report.text import quantity
 from harness.results.tables import Run
+from harness.text import one_line, plural
 
 _KNOWN = "known failure"
 _LIBRARIES = {

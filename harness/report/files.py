@@ -19,9 +19,9 @@ from harness.report.content import Content
 from harness.report.html import render_html
 from harness.report.junit import render_junit
 from harness.report.markdown import render_markdown
-from harness.report.text import printable
 from harness.results.policy import known_failure
 from harness.results.tables import Run
+from harness.text import printable
 
 _DOCUMENTS = {
     "html": ("report.html", render_html),

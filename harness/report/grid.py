@@ -10,7 +10,8 @@ from harness.comparison.compare import Comparison, gravity
 from harness.comparison.measures import Kind, Measure, is_derived
 from harness.comparison.sides import Outcome
 from harness.model.vocabulary import CaseStatus, ChangeVerdict, Word
-from harness.report.text import change_in_words, measure_name, one_line, quantity
+from harness.report.text import change_in_words, measure_name, quantity
+from harness.text import one_line
 
 
 class Tone(Word):

@@ -23,7 +23,8 @@ from harness.report import charts
 from harness.report.content import Content, Failure
 from harness.report.grid import TONES, Entry, Tone, headings, status_entry
 from harness.report.heat_map import read_heat_map
-from harness.report.text import byte_size, printable, quantity
+from harness.report.text import byte_size, quantity
+from harness.text import printable
 
 ROWS_AT_FIRST = 100
 MOST_FAILURES = 200

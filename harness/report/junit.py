@@ -9,7 +9,8 @@ from harness.comparison.changes import Change
 from harness.comparison.sides import Outcome
 from harness.model.vocabulary import CaseStatus
 from harness.report.content import Content, Headline
-from harness.report.text import change_in_words, failure_text, measure_name, one_line, printable
+from harness.report.text import change_in_words, failure_text, measure_name
+from harness.text import one_line, printable
 
 _TEXT_LIMIT = 20_000
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from harness.report.content import Content, Failure, Table
 from harness.report.grid import Entry, Tone, gravest, headings, status_entry
-from harness.report.text import failure_text, one_line, printable
+from harness.report.text import failure_text
+from harness.text import one_line, printable
 
 MOST_ROWS = 50
 MOST_FAILURES = 10

@@ -13,9 +13,10 @@ from harness.comparison.compare import Comparison
 from harness.model.records import Attempt, Verdict
 from harness.model.vocabulary import Status
 from harness.report.comparison import print_comparison
-from harness.report.progress import STYLES, Display, heading, printable
+from harness.report.progress import STYLES, Display, heading
 from harness.results.policy import known_failure
 from harness.results.tables import Run
+from harness.text import printable
 
 _MOST_FAILURES = 20
 _LIBRARIES = ("python", "torch", "cuda", "nccl", "deepspeed", "torchao", "transformer_engine")

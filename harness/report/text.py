@@ -3,32 +3,17 @@
 from __future__ import annotations
 
 import math
-import re
 
 from harness.comparison.changes import Change
 from harness.comparison.measures import Kind, Measure
 from harness.comparison.sides import Outcome
 from harness.diagnosis.wording import ranks_named
 from harness.model.vocabulary import CaseStatus, ChangeVerdict
+from harness.text import one_line, plural
+from harness.text import printable as printable
 
 _SECONDS_PER = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
 _OF_MEMORY = {ChangeVerdict.SLOWER: "more memory", ChangeVerdict.FASTER: "less memory"}
-_ESCAPE_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
-# What XML forbids, what a terminal obeys, and what reorders the text around it.
-_CONTROL = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
-)
-
-
-def printable(text: str) -> str:
-    """Text without colour codes or control characters."""
-    text = _ESCAPE_CODE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
-    return _CONTROL.sub("\ufffd", text)
-
-
-def one_line(text: str, limit: int = 300) -> str:
-    line = " ".join(printable(text).split())
-    return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
 def number(value: float) -> str:
@@ -68,7 +53,7 @@ def change_in_words(change: Change) -> str:
         words += f" ({_percent(change.interval[0])}..{_percent(change.interval[1])})"
     if change.verdict == ChangeVerdict.INCONCLUSIVE and change.interval:
         more = change.more_repeats
-        words += f", {more} more repeat{'s' * (more > 1)}" if more else ", over 1,000 repeats"
+        words += f", {plural(more, 'more repeat')}" if more else ", over 1,000 repeats"
     return f"{words} ({one_line(change.note, 80)})" if change.note else words
 
 
