@@ -32,6 +32,7 @@ class Launcher(Word):
         return launcher
 
     FORK = "fork", Method("ranks forked from a warm interpreter", instead=("fresh",))
+    REUSE = "reuse", Method("ranks that run one case after another", instead=("fork",))
     FRESH = (
         "fresh",
         Method("a new interpreter for each rank, and no launcher", instead=("torchrun-static",)),

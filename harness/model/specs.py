@@ -25,6 +25,9 @@ class Case:
     device_id: bool = False
     arguments: list[str] = field(default_factory=list)  # a script's
     skip: str | None = None  # why it can't run with the options given
+    # Later fields stay out of the repr, whose hash --resume holds against a released run's.
+    #: Whether its ranks may run other cases too. None leaves that to the run.
+    reuse: bool | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "start", Launcher(self.start))  # JSON has only its name

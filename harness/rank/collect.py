@@ -88,7 +88,7 @@ def _points(declared: Declaration, axes: dict[str, list[Any]]) -> Iterator[dict[
         needs = _setting(declared.needs, arguments)
         timeout = _setting(declared.timeout, arguments)
         start = _setting(declared.start, arguments)
-        if start not in tuple(Launcher):
+        if start not in (None, *Launcher):
             raise ValueError(f"start must be one of {', '.join(Launcher)}, not {start!r}")
         if timeout is not None and not float(timeout) > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
@@ -96,7 +96,8 @@ def _points(declared: Declaration, axes: dict[str, list[Any]]) -> Iterator[dict[
             "point": point,
             "needs": [needs] if isinstance(needs, str) else [str(need) for need in needs],
             "timeout": None if timeout is None else float(timeout),
-            "start": start,
+            "start": Launcher.FORK if start in (None, Launcher.REUSE) else start,
+            "reuse": None if start is None else start == Launcher.REUSE,
             "device_id": bool(_setting(declared.device_id, arguments)),
         }
 

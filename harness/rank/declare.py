@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from harness.model.launchers import Launcher
-
 Body = TypeVar("Body", bound=Callable[..., object])
 
 PROFILES = ("quick", "full", "bench")
@@ -21,7 +19,7 @@ class Declaration:
     profiles: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
     needs: Any = ()
     timeout: Any = None
-    start: Any = Launcher.FORK
+    start: Any = None
     device_id: Any = False
     where: Any = True
 
@@ -73,7 +71,7 @@ class _Suite:
         self,
         *,
         where: Callable[..., bool] | bool = True,
-        start: str | Callable[..., str] = Launcher.FORK,
+        start: str | Callable[..., str | None] | None = None,
         device_id: bool | Callable[..., bool] = False,
         quick: Mapping[str, Any] | None = None,
         full: Mapping[str, Any] | None = None,
