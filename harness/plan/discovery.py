@@ -32,6 +32,15 @@ class SuiteFile:
     builtin: bool
 
 
+@dataclass(frozen=True)
+class Declared:
+    """One function's grid."""
+
+    profiles: dict[str, Axes]
+    sample: bool
+    together: list[str]
+
+
 def find_suites(targets: Sequence[str]) -> list[SuiteFile]:
     """Built-in suites by name, users' files, and folders of them. By default, every built-in."""
     builtin = {
@@ -70,8 +79,8 @@ def _modules_in(directory: Path) -> list[Path]:
 
 class Collector:
     def __init__(self, interpreter: Interpreter) -> None:
-        #: By file, function and profile.
-        self.declared: dict[Path, dict[str, dict[str, Axes]]] = {}
+        #: By file and function.
+        self.declared: dict[Path, dict[str, Declared]] = {}
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(_IMPORT_SECONDS)
@@ -88,7 +97,8 @@ class Collector:
 
     def read(self, suites: Sequence[SuiteFile]) -> None:
         for suite in suites:
-            self.declared[suite.path] = self._ask(suite.path, None)
+            grids = self._ask(suite.path, None)
+            self.declared[suite.path] = {name: Declared(**grid) for name, grid in grids.items()}
             if not self.declared[suite.path]:
                 raise UsageError(
                     f"{suite.path} declares no case. Decorate a function with @suite(...), or "
@@ -97,6 +107,10 @@ class Collector:
 
     def points(self, file: Path, function: str, axes: Axes) -> list[dict[str, Any]]:
         return self._ask(file, {"function": function, "axes": axes})
+
+    def allowed(self, file: Path, function: str, axes: Axes) -> str:
+        """Which points `where` keeps, as a 0 or 1 for each: far cheaper than `points`."""
+        return self._ask(file, {"function": function, "axes": axes, "brief": True})
 
     def close(self) -> None:
         self._process.kill()

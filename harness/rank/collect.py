@@ -1,14 +1,16 @@
 """Lists suites' cases for the driver, which imports neither torch nor a suite itself.
 
-It answers two questions on one socket, each a line of JSON: what the files declare, and then,
-given each function's final axes, which points remain and what they need.
+It answers questions on one socket, each a line of JSON: what the files declare, and then, given
+a function's final axes, which points remain and what they need.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import json
+import operator
 import os
 import socket
 import sys
@@ -31,10 +33,12 @@ def main() -> None:
             try:
                 if question is None:
                     bodies[file] = _import_beside(file)
-                    answer: Any = {name: _axes(name, *body) for name, body in bodies[file].items()}
+                    answer: Any = {name: _grid(name, *body) for name, body in bodies[file].items()}
                 else:
                     declared = bodies[file][question["function"]][1]
-                    answer = list(_points(declared, question["axes"]))
+                    axes = question["axes"]
+                    brief = question.get("brief")
+                    answer = _allowed(declared, axes) if brief else list(_points(declared, axes))
                 print(json.dumps({"answer": answer}), file=channel, flush=True)
             except BaseException as error:
                 print(json.dumps({"error": describe_error(error, "")}), file=channel, flush=True)
@@ -54,7 +58,7 @@ def _import_beside(file: str) -> Bodies:
                 del sys.modules[name]
 
 
-def _axes(name: str, body: Callable[..., object], declared: Declaration) -> dict[str, Any]:
+def _grid(name: str, body: Callable[..., object], declared: Declaration) -> dict[str, Any]:
     names = dict.fromkeys([*PROFILES, *declared.profiles])
     grids = {profile: declared.grid | declared.profiles.get(profile, {}) for profile in names}
     lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
@@ -72,10 +76,32 @@ def _axes(name: str, body: Callable[..., object], declared: Declaration) -> dict
             raise ValueError(f"{name} gives no values for {axis}, so it would never run")
         if len({str(plain(value)) for value in values}) < len({repr(value) for value in values}):
             raise ValueError(f"{name} has values of {axis} that print alike; give them names")
-    return {
+    if declared.together and not declared.sample:
+        raise ValueError(f"{name} gives `together`, which means nothing without sample=True")
+    if strangers := [axis for axis in declared.together if axis not in grids["full"]]:
+        axes = ", ".join(grids["full"])
+        raise ValueError(f"{name} has {strangers[0]!r} in `together`, but its axes are {axes}")
+    profiles = {
         profile: {axis: [plain(value) for value in values] for axis, values in grid.items()}
         for profile, grid in grids.items()
     }
+    return {"profiles": profiles, "sample": declared.sample, "together": declared.together}
+
+
+def _allowed(declared: Declaration, axes: dict[str, list[Any]]) -> str:
+    """A 0 or 1 for each point. `where` is asked once for each mix of the axes that it reads."""
+    restore = restorer(declared)
+    read = _arguments_of(declared.where, list(axes)) if callable(declared.where) else []
+
+    @functools.cache
+    def digit(indexes: tuple[int, ...]) -> str:
+        point = {axis: axes[axis][index] for axis, index in zip(read, indexes, strict=False)}
+        return "1" if _setting(declared.where, {"nodes": None, **restore(point)}) else "0"
+
+    # With fewer than two positions, itemgetter gives no tuple.
+    project = operator.itemgetter(*map(list(axes).index, read), 0, 0)
+    points = itertools.product(*(range(len(values)) for values in axes.values()))
+    return "".join(map(digit, map(project, points)))
 
 
 def _points(declared: Declaration, axes: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
@@ -105,7 +131,11 @@ def _points(declared: Declaration, axes: dict[str, list[Any]]) -> Iterator[dict[
 def _setting(setting: Any, arguments: dict[str, Any]) -> Any:
     if not callable(setting):
         return setting
+    return setting(**{name: arguments[name] for name in _arguments_of(setting, list(arguments))})
+
+
+def _arguments_of(setting: Callable[..., object], offered: list[str]) -> list[str]:
     wanted = inspect.signature(setting).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
-        return setting(**arguments)
-    return setting(**{name: arguments[name] for name in wanted if name in arguments})
+        return offered
+    return [name for name in wanted if name in offered]

@@ -22,6 +22,8 @@ class Declaration:
     start: Any = None
     device_id: Any = False
     where: Any = True
+    sample: bool = False
+    together: tuple[str, ...] = ()
 
 
 def declaration_of(function: object) -> Declaration | None:
@@ -77,6 +79,8 @@ class _Suite:
         full: Mapping[str, Any] | None = None,
         bench: Mapping[str, Any] | None = None,
         accepts: Mapping[str, Any] | None = None,
+        sample: bool = False,
+        together: Sequence[str] = (),
     ) -> Callable[[Body], Body]:
         """Rarer settings, kept apart so that they take no names from the grid.
 
@@ -85,11 +89,16 @@ class _Suite:
         that profile; an empty axis leaves the function out of it. `accepts` has values that -p
         may name though no profile runs them. A function given here receives the parameters that
         it names, `ranks` included.
+
+        With `sample`, `quick` and `bench` run few points that hold every pair of values, and
+        `full` adds every triple, and every mix of the axes that `together` names.
         """
 
         def register(function: Body) -> Body:
             declared = _declare(function)
             declared.where, declared.start, declared.device_id = where, start, device_id
+            declared.sample = sample
+            declared.together = (together,) if isinstance(together, str) else tuple(together)
             given = zip((*PROFILES, "accepts"), (quick, full, bench, accepts), strict=True)
             declared.profiles = {name: _axes(axes) for name, axes in given if axes}
             return function

@@ -163,9 +163,9 @@ def grid_of(saved: Saved, say: Callable[[str], None]) -> Iterator[Grid]:
         return
     (suite,) = find_suites([case.file if os.path.isabs(case.file) else case.suite])
     with collecting([suite], saved.matrix.stacks[0], say) as collector:
-        profiles = collector.declared[suite.path].get(function)
-        if profiles is None:
+        if function not in collector.declared[suite.path]:
             raise UsageError(f"{suite.path} no longer declares {function}.")
+        profiles = collector.declared[suite.path][function].profiles
 
         def point(ranks: int, nodes: int | None, params: dict[str, Any]) -> Case | None:
             where = placement(ranks, nodes) | params

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.errors import UsageError
-from harness.plan.cases import covering
+from harness.plan.covering import covering
 from harness.plan.planner import planning
 from harness.plan.request import Request
 
