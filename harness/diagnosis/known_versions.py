@@ -30,18 +30,21 @@ def known_problems(
     that is missing or unreadable matches nothing. `signs` are the names of the facts and
     signatures in a log: given them, a problem also needs its own.
     """
-    releases = {
-        name: release[0]
-        for name, version in versions.items()
-        if (release := _RELEASE.match(str(version).strip().removeprefix("v")))
-    }
+    releases = {name: _release(version) for name, version in versions.items()}
     return [
         f"{problem['note'].format(**releases)} ({problem['source']})"
         for problem in _problems()
         if failure in (None, *problem["failures"])
         and (signs is None or all(sign in signs for sign in problem.get("needs", ())))
-        and all(
-            name in releases and releases[name] in SpecifierSet(wanted)
-            for name, wanted in problem["when"].items()
-        )
+        and all(is_among(versions.get(name), wanted) for name, wanted in problem["when"].items())
     ]
+
+
+def is_among(version: str | None, specifier: str) -> bool:
+    release = _release(version)
+    return release is not None and release in SpecifierSet(specifier)
+
+
+def _release(version: str | None) -> str | None:
+    found = _RELEASE.match(str(version).strip().removeprefix("v"))
+    return found[0] if found else None
