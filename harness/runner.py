@@ -53,9 +53,9 @@ def _run_cases(session: Session, request: Request, plan: Plan) -> str | None:
 
 
 def _tasks(request: Request, plan: Plan, directory: store.RunWriter) -> list[Task]:
-    attempts = _recorded(directory)[1]
+    attempts = store.read_attempts(directory.path)
     done = {(a.case, a.stack, a.repeat) for a in attempts if a.status != Status.INCOMPLETE}
-    exclusive = request.exclusive or request.repeat > 1 or request.profile == "bench"
+    exclusive = request.exclusive or request.timed
     # Every other round runs the stacks backwards, so that drift favours none of them.
     turns = [
         (Turn(stack, repeat), directory.redact(stack.name))
@@ -66,7 +66,15 @@ def _tasks(request: Request, plan: Plan, directory: store.RunWriter) -> list[Tas
     for case in plan.cases:
         name = directory.case_id(case.id)
         if left := tuple(turn for turn, stack in turns if (name, stack, turn.repeat) not in done):
-            tasks.append(Task(case, left, exclusive=exclusive, settings=request.settings))
+            tasks.append(
+                Task(
+                    case,
+                    left,
+                    exclusive=exclusive,
+                    settings=request.settings,
+                    reuse=request.reuses(case),
+                )
+            )
     return tasks
 
 

@@ -17,11 +17,11 @@ from harness.cluster.client import Cluster
 from harness.cluster.connection import connect
 from harness.cluster.placement import describe
 from harness.cluster.scheduler import Scheduler
+from harness.diagnosis.company import in_company
 from harness.diagnosis.judge import judge, undiagnosed
-from harness.model.evidence import LaunchEvidence
+from harness.model.evidence import Diagnosis, LaunchEvidence
 from harness.model.orders import ClusterOptions, Shipment, Task
 from harness.model.records import Attempt, Manifest, Verdict
-from harness.model.specs import Case
 from harness.node.bundle import pack
 from harness.node.inspection import HostFacts
 from harness.plan import resume
@@ -33,6 +33,7 @@ from harness.results import store
 from harness.results.destination import Destination
 from harness.results.recording import attempt_of, files_of, stacks_of
 from harness.results.verdict import standing, with_gap
+from harness.reuse import Reuse
 from harness.stacks.proof import as_asked
 
 if TYPE_CHECKING:
@@ -89,12 +90,14 @@ class Session:
         say(f"{present}, {cluster.backend}; results in {self.destination.name}")
 
     def run(
-        self, tasks: Iterable[Task], rerun: Callable[[Case, str], str] = lambda case, stack: ""
+        self, tasks: Iterable[Task], rerun: Callable[..., str] = lambda *_: ""
     ) -> Iterator[Attempt]:
-        """Yield each attempt once it is on disk. `rerun` gives a command for a case on a stack."""
+        """Yield each attempt once it is on disk. `rerun` is `rerun_command`, given its request."""
+        reuse = Reuse(self._scheduler, lambda launch: _diagnosis(launch).status)
         # What never fitted was skipped at first. The rest can't pass by losing its nodes.
-        for launch in self._scheduler.run(tasks, fitted_once=self.destination.earlier is not None):
-            yield self._record(launch, rerun(launch.task.case, launch.turn.stack.name))
+        for launch in reuse.run(tasks, fitted_once=self.destination.earlier is not None):
+            before = launch.in_company.before if launch.in_company else []
+            yield self._record(launch, rerun(launch.task.case, launch.turn.stack.name, before))
 
     def run_each(self, tasks: list[Task]) -> list[Attempt]:
         """For tasks of one turn each, the attempts that stand, in the same order."""
@@ -138,13 +141,17 @@ class Session:
         folder = directory.add_evidence(case, stack, self._numbers[key], dict(files_of(launch)))
         for row in stacks:
             directory.add_stack(row)
-        try:
-            diagnosis = judge(launch)
-        except Exception as error:  # It costs an explanation, and never the run.
-            diagnosis = undiagnosed(launch, error)
+        diagnosis = in_company(_diagnosis(launch), launch.in_company)
         return directory.add_attempt(
             attempt_of(launch, diagnosis, number=self._numbers[key], folder=folder, rerun=rerun)
         )
+
+
+def _diagnosis(launch: LaunchEvidence) -> Diagnosis:
+    try:
+        return judge(launch)
+    except Exception as error:  # It costs an explanation, and never the run.
+        return undiagnosed(launch, error)
 
 
 def _manifest(request: Request, plan: Plan, cluster: Cluster, repeatable: bool) -> Manifest:

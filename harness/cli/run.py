@@ -22,6 +22,14 @@ def run(
     resume: Resume = None,
     seed: Annotated[int, typer.Option(metavar="N", help="For the suites' weights and data.")] = 0,
     trace: Annotated[bool, typer.Option("--trace", help="Save a profiler trace per rank.")] = False,
+    reuse: Annotated[
+        bool | None,
+        typer.Option(
+            "--reuse/--isolate",
+            help="Run cases one after another in the same ranks, or each in new ones. "
+            "Default: reuse for built-in suites.",
+        ),
+    ] = None,
     *,
     suites: dict[str, Any],
     placement: dict[str, Any],
@@ -33,7 +41,7 @@ def run(
     from harness.runner import execute
 
     fields = options.merged(suites, placement, patience)
-    request = Request(targets or [], seed=seed, trace=trace, cluster=cluster, **fields)
+    request = Request(targets or [], seed=seed, trace=trace, reuse=reuse, cluster=cluster, **fields)
     raise typer.Exit(execute(request, out, resume))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from harness.cluster.client import ANSWER_SECONDS, NodeClient, ask
 from harness.diagnosis.progress import Watch, starting_allowance
 from harness.model.evidence import CaseEvidence, NodeReport, Obstacle, Ran, Stopped, Unready
-from harness.model.orders import DEFAULT_TIMEOUT, Order, Task
+from harness.model.orders import LAST_START_SECONDS, Order, Task
 from harness.model.specs import Stack
 from harness.model.vocabulary import Backend, Ending
 from harness.node.launchers import cannot_launch
@@ -32,13 +32,25 @@ def launch(
         return Stopped(Obstacle.EXCLUDED, reason), 0.0
 
     key = secrets.token_hex(6)
-    timeout = settings.timeout or case.timeout or DEFAULT_TIMEOUT
+    timeout = task.timeout + LAST_START_SECONDS * bool(task.company)
     started = time.monotonic()
     try:
         (port,) = ask(nodes[:1], lambda node: node.listen(key))
         master = nodes[0].node.address
         orders = {
-            node: Order(key, case, stack, backend, layout, index, master, port, timeout, settings)
+            node: Order(
+                key,
+                case,
+                stack,
+                backend,
+                layout,
+                index,
+                master,
+                port,
+                timeout,
+                settings,
+                task.company,
+            )
             for index, node in enumerate(nodes)
         }
         ask(nodes, lambda node: node.start(orders[node], patience))

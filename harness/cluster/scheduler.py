@@ -81,10 +81,13 @@ class Scheduler:
             if task.case.skip:
                 yield from self._not_run(task, Stopped(Obstacle.EXCLUDED, task.case.skip))
             else:
-                self._pending.setdefault(Demand.of(task), deque()).append((task, 0))
+                self.add(task)
         yield from self._survey(Obstacle.NO_LONGER_FITS if fitted_once else Obstacle.TOO_LARGE)
         self._warm()
         while self._pending or self._threads:
+            if self._pending.keys() - self._spreads.keys():
+                yield from self._survey()
+                continue
             self._start_what_fits()
             if not self._threads:
                 yield from self._reserve_anew()
@@ -96,6 +99,10 @@ class Scheduler:
                 yield from self._retire(message)
             else:
                 yield message
+
+    def add(self, task: Task) -> None:
+        """One more for the `run` that is under way."""
+        self._pending.setdefault(Demand.of(task), deque()).append((task, 0))
 
     def inspect(self) -> dict[str, HostFacts]:
         """By host, of the held nodes that answer."""

@@ -11,6 +11,7 @@ from harness.model.hardware import GpuEvents
 from harness.model.launchers import Launcher
 from harness.model.orders import Task, Turn
 from harness.model.records import Metric
+from harness.model.specs import Case
 from harness.model.vocabulary import Backend, Ending, Failure, Phase, Status
 
 #: Operations that a rank recorded as it issued them.
@@ -142,6 +143,18 @@ class CaseEvidence:
 
 
 @dataclass(frozen=True)
+class CasePart:
+    """One case's part of what a rank wrote."""
+
+    started: float  # Unix time
+    log: str = ""
+    metrics: list[Metric] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    timeline: list[tuple[str, float]] = field(default_factory=list)
+    skipped: str | None = None
+
+
+@dataclass(frozen=True)
 class RankReport:
     evidence: RankEvidence
     files: dict[str, str] = field(default_factory=dict)  # by suffix, as "log"
@@ -153,6 +166,7 @@ class RankReport:
     backend_class: str | None = None
     transports: list[str] = field(default_factory=list)
     interfaces: list[str] = field(default_factory=list)
+    parts: list[CasePart] = field(default_factory=list)  # if it was given several cases
 
 
 @dataclass(frozen=True)
@@ -219,6 +233,14 @@ class Ran:
 
 
 @dataclass(frozen=True)
+class InCompany:
+    """The case failed in ranks that had run others, and passed alone."""
+
+    before: list[Case]
+    guilty: list[str]  # those of them that fail alone
+
+
+@dataclass(frozen=True)
 class LaunchEvidence:
     """What the cluster gives back for one turn of one task."""
 
@@ -231,6 +253,7 @@ class LaunchEvidence:
     seconds: float = 0.0
     exclusive: bool = False  # no other case shared its nodes
     retried: bool = False  # the turn will be taken again
+    in_company: InCompany | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,10 @@ from harness.model.specs import Case, Stack
 from harness.model.vocabulary import Backend
 
 DEFAULT_TIMEOUT = 900.0
+#: Ranks begin no further case after this. Their results wait for their exit.
+LAST_START_SECONDS = 10.0
+#: In the log of ranks that run several.
+CASE_HEADING = "[rankcheck: case {} of these ranks]\n"
 
 
 @dataclass
@@ -48,6 +52,12 @@ class Task:
     # For each of `hosts`, which of its GPUs, counted from 0. It needs `exclusive`.
     slots: tuple[tuple[int, ...], ...] = ()
     settings: Settings = Settings()
+    reuse: bool = False  # its ranks may run other cases too
+    company: tuple[Case, ...] = ()  # which they then go on to, for as long as they see fit
+
+    @property
+    def timeout(self) -> float:
+        return self.settings.timeout or self.case.timeout or DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,7 @@ class Order:
     master_port: int
     timeout: float
     settings: Settings = Settings()
+    company: tuple[Case, ...] = ()
 
     @property
     def gpus(self) -> list[str]:

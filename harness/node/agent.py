@@ -44,6 +44,7 @@ class NodeAgent:
         self._environment = variables.inherited()
         self._stacks: dict[str, StackServers | StackError] = {}
         self._added: dict[str, dict[str, str]] = {}
+        self._redactors: dict[str, Redactor] = {}
         self._locks: dict[str, threading.Lock] = {}
         self._listeners: dict[str, socket.socket] = {}
         self._launches: dict[str, Launch] = {}
@@ -95,6 +96,7 @@ class NodeAgent:
         spec = asdict(replace(case, start=start, file=self._files.path(case.file))) | {
             **asdict(order.settings),
             "arguments": [self._files.argument(argument) for argument in case.arguments],
+            "company": [vars(c) | {"file": self._files.path(c.file)} for c in order.company],
             "backend": order.backend,
             "timeout": order.timeout,
             "agent": os.getpid(),
@@ -162,7 +164,9 @@ class NodeAgent:
 
     def _cleaned(self, message: Message, stack: Stack) -> Message:
         """Without the secrets that only this node knows, and with the user's own file names."""
-        return Redactor(stack.env).data(message, then=self._files.as_named)
+        if (key := repr(stack.env)) not in self._redactors:
+            self._redactors[key] = Redactor(stack.env)
+        return self._redactors[key].data(message, then=self._files.as_named)
 
     def _guard(self, parent: int) -> None:
         """End the rank that is about to exhaust the memory, and all if our parent is killed."""

@@ -24,10 +24,10 @@ from harness.model.evidence import (
 )
 from harness.model.launchers import Launcher
 from harness.model.orders import NodeSetup, Order
-from harness.model.records import Metric, from_json
 from harness.model.vocabulary import Backend, Phase
 from harness.node import variables
 from harness.node.activity import Activity
+from harness.node.company import parts, whole
 from harness.node.gpus import GpuWatch
 from harness.node.launchers import launcher_arguments
 from harness.node.monitor import RankMonitor
@@ -45,7 +45,6 @@ _COPY_SECONDS = 0.6
 # A GPU process can take seconds to release its memory after SIGKILL.
 _DYING_SECONDS = 10.0
 _LOG_TAIL_FOR_DIAGNOSIS = 30_000
-_MOST_PHASES = 200
 _FULL_BELOW_BYTES = 1 << 20
 
 
@@ -202,9 +201,8 @@ class Launch:
         # NCCL's warnings say why a call failed, and go to its own file.
         warnings = [line for line in nccl_log.splitlines() if "NCCL WARN" in line]
         telling = "\n".join([*warnings[:50], log[-_LOG_TAIL_FOR_DIAGNOSIS:]])
-        phases = events.get("phase", [])
-        if len(phases) > _MOST_PHASES:
-            phases = phases[: _MOST_PHASES // 2] + phases[-_MOST_PHASES // 2 :]
+        written = events, log, evidence.rank, self._started
+        everything = whole(*written)
         transports, interfaces = chosen_network(nccl_log)
         loaded, gpu = monitor.last("loaded"), self._gpu_events.get(evidence.gpu or "")
         if gpu and loaded and not loaded["gpu"]:  # A rank names its GPU only if it gets to its end.
@@ -214,11 +212,10 @@ class Launch:
         return RankReport(
             evidence=replace(evidence, where=where, stack=stack, log=telling, gpu_events=gpu),
             files={"log": log} | {suffix: text for suffix, text in files.items() if text},
-            metrics=[
-                from_json(Metric, row | {"rank": evidence.rank}) for row in events.get("metric", ())
-            ],
-            labels=[row["text"] for row in events.get("label", ())],
-            timeline=[(row["name"], round(row["time"] - self._started, 3)) for row in phases],
+            metrics=everything.metrics,
+            labels=everything.labels,
+            timeline=everything.timeline,
+            parts=parts(*written),
             loaded=loaded,
             backend=monitor.last("backend").get("name"),
             backend_class=monitor.last("backend").get("class"),

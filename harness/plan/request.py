@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,7 @@ class Request:
     seed: int = 0
     trace: bool = False
     exclusive: bool = False
+    reuse: bool | None = None  # --reuse or --isolate
     timeout: float | None = None
     stall: float = 30.0
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
@@ -43,6 +45,17 @@ class Request:
     @property
     def settings(self) -> Settings:
         return Settings(self.stall, self.timeout, self.profile, self.seed, self.trace)
+
+    @property
+    def timed(self) -> bool:
+        return self.repeat > 1 or self.profile == "bench"
+
+    def reuses(self, case: Case) -> bool:
+        """Whether the case may share its ranks. A timing or a trace needs a launch of its own."""
+        if self.timed or self.trace or case.function is None or False in (self.reuse, case.reuse):
+            return False
+        builtin = not os.path.isabs(case.file)
+        return bool(self.reuse or case.reuse or (builtin and not self.exclusive))
 
     def path(self, typed: str) -> str:
         """A file that the request names. A saved run's directory may have gone, as a job's does."""
@@ -59,17 +72,19 @@ def program() -> list[str]:
     return [sys.executable if nearby.startswith("..") else nearby, "-m", "harness"]
 
 
-def rerun_command(request: Request, case: Case, stack: str) -> str:
-    """A command line that runs just this case on this stack."""
+def rerun_command(request: Request, case: Case, stack: str, before: Sequence[Case] = ()) -> str:
+    """A command line that runs just this case on this stack, in the ranks of those `before` it."""
+    cases = [*before, case]
     options: list[tuple[str, object]] = [("--ranks", case.ranks), ("--nodes", case.nodes)]
     if request.script is None:
         # The id of a function that has a namesake in another file holds that file's name.
-        options.insert(0, ("-k", f"{case.function}{case.id[case.id.index('[') :]}"))
+        names = (f"{own.function}{own.id[own.id.index('[') :]}" for own in cases)
+        options.insert(0, ("-k", " or ".join(names)))
         options += [("--profile", None if request.profile == "quick" else request.profile)]
         options += [
-            ("-p", f"{name}={case.params[name]}")
+            ("-p", f"{name}={','.join(dict.fromkeys(values))}")
             for name in request.parameters
-            if name in case.params
+            if (values := [str(own.params[name]) for own in cases if name in own.params])
         ]
     else:
         options += [("--launcher", None if request.launcher == "direct" else request.launcher)]
@@ -90,7 +105,15 @@ def rerun_command(request: Request, case: Case, stack: str) -> str:
     words += ["--share-gpu"] if cluster.share_gpu else []
     if request.script is not None:
         return shlex.join([*program(), "exec", *words, request.script, *request.arguments])
-    return shlex.join([*program(), "run", _target(case), *words])
+    return shlex.join(
+        [
+            *program(),
+            "run",
+            *dict.fromkeys(map(_target, cases)),
+            *words,
+            *["--reuse"] * bool(before),
+        ]
+    )
 
 
 def _target(case: Case) -> str:

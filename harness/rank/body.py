@@ -1,4 +1,4 @@
-"""Runs a suite's body on one rank: import, init, the body, teardown."""
+"""Runs a suite's body on one rank: import, init, the body (or several), teardown."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from harness.model.launchers import Launcher
 from harness.model.vocabulary import Phase
+from harness.rank.company import all_skip, run_in_company
 from harness.rank.context import Rank
 from harness.rank.device import choose, describe_default_group, synchronize
 from harness.rank.journal import TRACE_FILE, Journal
@@ -27,15 +28,14 @@ from harness.rank.outcome import UNSETTLED, Skipped, WrongResult
 from harness.rank.recorder import Recorder
 from harness.rank.suite_file import import_suite, restore
 
-_SKIP_WAIT_SECONDS = 2.0
-
 
 def run_body(spec: dict[str, Any], listener: int | None, journal: Journal) -> None:
     journal.write("loaded", **loaded(None))
     _forget_the_server()
     for need in spec["needs"]:
         importlib.import_module(need)
-    body, declared = import_suite(spec["file"])[spec["function"]]
+    bodies_in = functools.cache(import_suite)
+    bodies_in(spec["file"])
 
     journal.enter(Phase.INIT)
     recorder = Recorder(journal)
@@ -45,23 +45,40 @@ def run_body(spec: dict[str, Any], listener: int | None, journal: Journal) -> No
         store = _join(spec, listener, device)
     seconds = time.perf_counter() - started
     journal.write("backend", **describe_default_group())
-    rank = Rank(
-        journal, device, profile=spec["profile"], seed=spec["seed"], unrecorded=recorder.paused
+    new_rank = functools.partial(
+        Rank,
+        journal,
+        device,
+        profile=spec["profile"],
+        seed=spec["seed"],
+        unrecorded=recorder.paused,
     )
+    rank = new_rank()
     rank.record("init", seconds, "s")
     _first_collective(rank)
 
-    journal.enter(Phase.RUN)
-    try:
+    def run(number: int, case: dict[str, Any]) -> None:
+        body, declared = bodies_in(case["file"])[case["function"]]
+        if number:
+            _reseed()
+        journal.enter(Phase.RUN)
+        own = new_rank(scratch=f"scratch-{number}") if number else rank
         with _traced(journal) if spec["trace"] else contextlib.nullcontext():
-            body(rank, **restore(declared, spec["params"]))
+            body(own, **restore(declared, case["params"]))
         # An asynchronous CUDA error belongs to the body, not to teardown.
         synchronize(device)
         if UNSETTLED:
             raise WrongResult(UNSETTLED[0], culprits=[])
+
+    try:
+        if spec["company"]:
+            cases = [functools.partial(run, *case) for case in enumerate([spec, *spec["company"]])]
+            run_in_company(cases, store, journal, device)
+        else:
+            run(0, spec)
     except Skipped as skip:
         journal.write("skipped", reason=str(skip))
-        _leave_together(store, rank.world_size)
+        all_skip(store)  # Before our connections close.
         os._exit(0)
     journal.write("loaded", **loaded(device))
 
@@ -74,17 +91,21 @@ def run_body(spec: dict[str, Any], listener: int | None, journal: Journal) -> No
     journal.write("finished")
 
 
-def _forget_the_server() -> None:
-    """Undo what forked ranks would share and freshly started ones would not."""
+def _reseed() -> None:
     torch.default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
+
+
+def _forget_the_server() -> None:
+    """Undo what forked ranks would share and freshly started ones would not."""
+    _reseed()
     # Older torch caches the count, from before this case's CUDA_VISIBLE_DEVICES.
     if clear := getattr(torch.cuda.device_count, "cache_clear", None):
         clear()
 
 
-def _join(spec: dict[str, Any], listener: int | None, device: torch.device) -> dist.Store | None:
+def _join(spec: dict[str, Any], listener: int | None, device: torch.device) -> dist.Store:
     # The harness's deadline must pass first: torch's would kill the victims and their evidence.
     patience = timedelta(seconds=spec["timeout"] + 600)
     for default in ("default_pg_timeout", "default_pg_nccl_timeout"):
@@ -111,7 +132,7 @@ def _join(spec: dict[str, Any], listener: int | None, device: torch.device) -> d
             store = open_store(use_libuv=False)
         options |= {"store": store, "rank": index, "world_size": size}
     dist.init_process_group(spec["backend"], **options)
-    return options.get("store")
+    return options.get("store") or dist.distributed_c10d._get_default_store()
 
 
 def _first_collective(rank: Rank) -> None:
@@ -123,16 +144,6 @@ def _first_collective(rank: Rank) -> None:
     rank.record("first_collective", time.perf_counter() - started, "s")
     if answered != rank.world_size:
         raise WrongResult(f"the first all_reduce of {rank.world_size} ones gave {answered}")
-
-
-def _leave_together(store: dist.Store | None, world_size: int) -> None:
-    """Let the other ranks reach their own skip before our connections close."""
-    deadline = time.monotonic() + _SKIP_WAIT_SECONDS
-    with contextlib.suppress(RuntimeError):
-        store = store or dist.distributed_c10d._get_default_store()
-        store.add("rankcheck/skipped", 1)
-        while store.add("rankcheck/skipped", 0) < world_size and time.monotonic() < deadline:
-            time.sleep(0.005)
 
 
 @contextlib.contextmanager

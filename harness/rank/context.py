@@ -30,6 +30,7 @@ class Rank:
         profile: str = "quick",
         seed: int = 0,
         unrecorded: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+        scratch: str = "scratch",
     ) -> None:
         self.index = dist.get_rank()
         self.world_size = dist.get_world_size()
@@ -42,7 +43,7 @@ class Rank:
         #: Whether that is all of them.
         self.single_node = self.local_world_size == self.world_size
         #: A directory shared by the case's ranks on this node, and removed afterwards.
-        self.scratch = journal.directory.parent / "scratch"
+        self.scratch = journal.directory.parent / scratch
         self.scratch.mkdir(exist_ok=True)
         #: A context in which the harness records no collectives, for timing by hand.
         self.unrecorded = unrecorded

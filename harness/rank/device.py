@@ -41,6 +41,13 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def release_memory(device: torch.device) -> None:
+    """So that the next case finds the GPU as empty as a new process would."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 def barrier(device: torch.device) -> None:
     """It doesn't leave NCCL to guess the device."""
     dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from harness.diagnosis.company import company_labels
 from harness.diagnosis.hardware import hardware_labels
 from harness.model.evidence import (
     CaseEvidence,
@@ -18,6 +19,7 @@ from harness.model.evidence import (
     Stopped,
     Unready,
 )
+from harness.model.launchers import Launcher
 from harness.model.records import Attempt, RankResult, StackOnNode
 from harness.stacks.proof import as_asked
 
@@ -40,7 +42,8 @@ def attempt_of(
     ran = result if isinstance(result, Ran) else Ran(CaseEvidence([], backend=launch.backend), [])
     ranks, versions = ran.ranks, ran.case.versions
     labels = ["shared GPU"] * ran.shared_gpus + [label for rank in ranks for label in rank.labels]
-    labels += hardware_labels(ran.case)
+    labels += hardware_labels(ran.case) + company_labels(launch.in_company)
+    start = ran.nodes[0].start if ran.nodes else None
     return Attempt(
         case=task.case.id,
         suite=task.case.suite,
@@ -60,9 +63,9 @@ def attempt_of(
         and result.obstacle in (Obstacle.TOO_LARGE, Obstacle.NO_LONGER_FITS),
         started=launch.started,
         seconds=launch.seconds,
-        start=ran.nodes[0].start if ran.nodes else None,
+        start=start,
         exclusive=launch.exclusive,
-        comparable=not (ran.shared_gpus or task.settings.trace),
+        comparable=not (ran.shared_gpus or task.settings.trace or start == Launcher.REUSE),
         torch=versions.get("torch"),
         cuda=versions.get("cuda"),
         nccl=versions.get("nccl"),

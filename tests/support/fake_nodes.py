@@ -14,6 +14,7 @@ from harness.cluster.client import AgentError, Cluster, NodeClient, NodeLost
 from harness.cluster.placement import Node
 from harness.model.evidence import (
     CALLS,
+    CasePart,
     Group,
     NodePulse,
     NodeReport,
@@ -61,6 +62,7 @@ class FakeCluster(Cluster):
         self.readiness = lambda host, stack, case: Readiness()
         self.alive = {host: Node(host, host, host, slots, slots, slots) for host in hosts}
         self.grants = True
+        self.most_in_company = None
         self.launches = Counter()  # by case id
         self.orders = []
         self.backend, self.resource = Backend.GLOO, resource
@@ -126,6 +128,31 @@ class _Reservation:
         self._released.set()
 
 
+def _play(cluster, order):
+    """A node's reports. To `play`, an order's `company` is the cases before its own."""
+    cases = [order.case, *order.company]
+    ranks = range(order.first_rank, order.first_rank + len(order.gpus))
+    parts, at_exit = {rank: [] for rank in ranks}, {}
+    for number, case in enumerate(cases[: cluster.most_in_company]):
+        cluster.launches[case.id] += order.node_index == 0
+        own = replace(order, case=case, company=tuple(cases[:number]))
+        reports = {rank: cluster.play(own, rank) for rank in ranks}
+        if not order.company:
+            return reports
+        for rank, report in reports.items():
+            log, skipped = report.files["log"], report.evidence.skipped
+            parts[rank].append(CasePart(number, log, report.metrics, skipped=skipped))
+        if all(report.evidence.skipped for report in reports.values()):
+            reports = {rank: passes(order, rank) for rank in ranks}
+        if not all(report.evidence.finished for report in reports.values()):
+            at_exit = {}
+            break
+        at_exit |= {rank: report for rank, report in reports.items() if report.evidence.exit_code}
+    return {
+        rank: replace(report, parts=parts[rank]) for rank, report in (reports | at_exit).items()
+    }
+
+
 class _Agent:
     def __init__(self, cluster, node, slots):
         self._cluster, self._node, self._slots, self._reports = cluster, node, slots, {}
@@ -156,11 +183,11 @@ class _Agent:
         return 29500
 
     def start(self, order, patience):
-        self._cluster.launches[order.case.id] += order.node_index == 0
         self._cluster.orders.append(order)
+        everyone = _play(self._cluster, order)
         reports = []
         for rank, gpu in enumerate(order.gpus, order.first_rank):
-            report = self._cluster.play(order, rank)
+            report = everyone[rank]
             located = replace(report.evidence, host=self._node.host, gpu=gpu or None)
             reports.append(replace(report, evidence=located))
         self._reports[order.key] = reports
