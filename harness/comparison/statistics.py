@@ -13,6 +13,9 @@ from harness.model.vocabulary import ChangeVerdict
 ALPHA = 0.05
 FEWEST_LAUNCHES = 3
 MOST_LAUNCHES = 1000
+#: The rounds after which `--repeat auto` may stop. Each gets an equal share of ALPHA. A run that
+#: stops between two, for want of time, takes the share of the next.
+LOOKS = (4, 8, 12, 20, 32, 50, 80, 128, 200)
 # Rounded or deterministic values can agree exactly, which is not infinite precision.
 _LEAST_NOISE = 0.001
 # Only for suggesting a number of repeats, when there are too few launches to measure noise.
@@ -36,6 +39,9 @@ class Estimate:
     @property
     def testable(self) -> bool:
         return self.launches >= FEWEST_LAUNCHES
+
+    def margin(self, alpha: float = ALPHA) -> float:
+        return _critical(alpha, self.freedom) * self.error
 
 
 @dataclass(frozen=True)
@@ -66,12 +72,18 @@ def unpaired(baseline: Sequence[float], candidate: Sequence[float]) -> Estimate:
     return Estimate(new_mean - old_mean, untrimmed, math.sqrt(variance), freedom, launches)
 
 
-def judge(estimates: Sequence[Estimate], thresholds: Sequence[float]) -> list[Judgement]:
-    """Verdicts for a family of comparisons, with one false alarm in 20 families at most."""
-    raw = {index: _p_value(item) for index, item in enumerate(estimates) if item.testable}
+def judge(
+    estimates: Sequence[Estimate], thresholds: Sequence[float], peeked: bool = False
+) -> list[Judgement]:
+    """Verdicts for a family of comparisons, with one false alarm in 20 families at most.
+
+    `peeked` says that the number of launches was chosen by looking at these verdicts.
+    """
+    looks = len(LOOKS) if peeked else 1
+    raw = {index: looks * _p_value(item) for index, item in enumerate(estimates) if item.testable}
     corrected = dict(zip(raw, holm(list(raw.values())), strict=True))
     return [
-        _judge_one(estimate, math.log1p(threshold), corrected.get(index), len(estimates))
+        _judge_one(estimate, math.log1p(threshold), corrected.get(index), len(estimates), looks)
         for index, (estimate, threshold) in enumerate(zip(estimates, thresholds, strict=True))
     ]
 
@@ -110,11 +122,13 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return corrected
 
 
-def _judge_one(estimate: Estimate, limit: float, p: float | None, family: int) -> Judgement:
+def _judge_one(
+    estimate: Estimate, limit: float, p: float | None, family: int, looks: int
+) -> Judgement:
     effect = estimate.effect
     interval = None
     if p is not None:
-        margin = _critical(ALPHA, estimate.freedom) * estimate.error
+        margin = estimate.margin(ALPHA / looks)
         interval = _exp(effect - margin), _exp(effect + margin)
         if p < ALPHA and abs(effect) > limit:
             verdict = ChangeVerdict.SLOWER if effect > 0 else ChangeVerdict.FASTER
@@ -122,11 +136,11 @@ def _judge_one(estimate: Estimate, limit: float, p: float | None, family: int) -
         # Trimming must not hide a stack that is much slower now and then.
         if abs(effect) + margin <= limit and abs(estimate.untrimmed) <= limit:
             return Judgement(ChangeVerdict.SAME, _exp(effect), interval, p, None)
-    more = _more_repeats(estimate, limit, family)
+    more = _more_repeats(estimate, limit, family, looks)
     return Judgement(ChangeVerdict.INCONCLUSIVE, _exp(effect), interval, p, more)
 
 
-def _more_repeats(estimate: Estimate, limit: float, family: int) -> int | None:
+def _more_repeats(estimate: Estimate, limit: float, family: int, looks: int) -> int | None:
     """How many more launches would settle it, if the ratio and the noise stay as they are."""
     done, size = estimate.launches, abs(estimate.effect)
     noise = estimate.error * math.sqrt(done)
@@ -137,7 +151,7 @@ def _more_repeats(estimate: Estimate, limit: float, family: int) -> int | None:
 
     def settles(launches: int) -> bool:
         freedom = launches - 2 * _cut(launches) - 1
-        margin = _critical(alpha, freedom) * noise / math.sqrt(launches)
+        margin = _critical(alpha / looks, freedom) * noise / math.sqrt(launches)
         return max(margin, outliers / launches) < room
 
     totals = range(max(done + 1, FEWEST_LAUNCHES), MOST_LAUNCHES + 1)

@@ -42,6 +42,7 @@ def loaded(device: Any) -> dict[str, Any]:
         "gpu_uuid": None,
         "settings": {name: os.environ[name] for name in os.environ if name.startswith(_SETTINGS)},
         "nccl_config": {},
+        "search": [str(folder) for folder in sys.path if os.path.isabs(folder)],
     }
     if NCCL_VARIABLE in os.environ:
         report["nccl_asked"] = os.environ[NCCL_VARIABLE]
