@@ -19,7 +19,7 @@ from harness.model.vocabulary import Phase
 from harness.node.activity import Activity, state_of
 from harness.rank import ring
 from harness.rank.journal import EVENTS_FILE
-from harness.rank.keeper import read_process
+from harness.rank.keeper import LOG_FILE, read_process
 from harness.rank.signature import POINT_TO_POINT
 
 # The sampler ticks ten times a second, unless the rank is stopped or keeps the GIL.
@@ -35,7 +35,7 @@ class RankMonitor:
         self._script = script
         self._offset = 0
         self._ring: ring.Ring | None = None
-        self._activity = Activity()
+        self._activity = Activity(directory / LOG_FILE)
         self._progress: tuple[float, ...] = ()
         self._busy = True
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 HEAD_BYTES = 1 << 20
@@ -51,7 +52,7 @@ def read_log(path: Path) -> str:
         else:
             pieces.append((0, file.read(HEAD_BYTES)))
             pieces.append((file.seek(size - TAIL_BYTES), file.read(TAIL_BYTES)))
-    for segment in path.parent.glob(f"{path.name}.[0-9]*"):
+    for segment in _segments(path):
         with contextlib.suppress(OSError):
             pieces.append((int(segment.suffix[1:]), segment.read_bytes()))
     content, position = b"", 0
@@ -61,3 +62,22 @@ def read_log(path: Path) -> str:
         content += data
         position = offset + len(data)
     return content.decode(errors="replace")
+
+
+def read_since(path: Path, offset: int, most: int) -> tuple[bytes, int]:
+    """The last bytes of a CappedLog after `offset`, as far back as they are whole, and its end."""
+    starts = {int(segment.suffix[1:]): segment for segment in _segments(path)} | {0: path}
+    data, end = b"", None
+    for start in sorted(starts, reverse=True):
+        with contextlib.suppress(OSError), open(starts[start], "rb") as file:
+            stop = start + os.fstat(file.fileno()).st_size
+            end = stop if end is None else end
+            first = max(start, offset, end - most)
+            if stop != end - len(data) or first >= stop:
+                continue
+            data = os.pread(file.fileno(), stop - first, first - start) + data
+    return data, max(end or 0, offset)
+
+
+def _segments(path: Path) -> Iterator[Path]:
+    return path.parent.glob(f"{path.name}.[0-9]*")
