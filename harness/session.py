@@ -19,6 +19,7 @@ from harness.cluster.placement import describe
 from harness.cluster.scheduler import Scheduler
 from harness.diagnosis.company import in_company
 from harness.diagnosis.judge import judge, undiagnosed
+from harness.diagnosis.known_bugs import with_bugs
 from harness.model.evidence import Diagnosis, LaunchEvidence
 from harness.model.orders import ClusterOptions, Shipment, Task
 from harness.model.records import Attempt, Manifest, Verdict
@@ -142,9 +143,12 @@ class Session:
         for row in stacks:
             directory.add_stack(row)
         diagnosis = in_company(_diagnosis(launch), launch.in_company)
-        return directory.add_attempt(
-            attempt_of(launch, diagnosis, number=self._numbers[key], folder=folder, rerun=rerun)
+        attempt = attempt_of(
+            launch, diagnosis, number=self._numbers[key], folder=folder, rerun=rerun
         )
+        with contextlib.suppress(Exception):  # The failure then stands, unexcused.
+            attempt = with_bugs(attempt, launch)
+        return directory.add_attempt(attempt)
 
 
 def _diagnosis(launch: LaunchEvidence) -> Diagnosis:
@@ -173,7 +177,7 @@ def _manifest(request: Request, plan: Plan, cluster: Cluster, repeatable: bool) 
             }
             for node in cluster.present_nodes()
         ],
-        policy=plan.policy,
+        policy=replace(plan.policy, strict=request.strict),
         named_suites=plan.named_suites,
         sized=plan.sized,
         narrowed=bool(request.targets or request.script or request.expression or not repeatable),

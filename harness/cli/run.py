@@ -30,6 +30,9 @@ def run(
             "Default: reuse for built-in suites.",
         ),
     ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail even on library bugs that no release fixes.")
+    ] = False,
     *,
     suites: dict[str, Any],
     placement: dict[str, Any],
@@ -41,7 +44,8 @@ def run(
     from harness.runner import execute
 
     fields = options.merged(suites, placement, patience)
-    request = Request(targets or [], seed=seed, trace=trace, reuse=reuse, cluster=cluster, **fields)
+    fields |= {"seed": seed, "trace": trace, "reuse": reuse, "strict": strict}
+    request = Request(targets or [], cluster=cluster, **fields)
     raise typer.Exit(execute(request, out, resume))
 
 

@@ -96,6 +96,8 @@ class Attempt:
     culprit_nodes: list[str] = field(default_factory=list)  # the hosts where the fault was
     error: str | None = None  # the first fault's exception, signal or exit status
     backend_class: str | None = None  # torch's class for the default group
+    symptoms: list[str] = field(default_factory=list)  # all that went wrong, a line for each
+    bugs: list[str] = field(default_factory=list)  # known ones, if they explain every symptom
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Attempt:
@@ -142,6 +144,7 @@ class KnownFailure:
     case: str  # a selection expression, as for -k
     reason: str
     stacks: list[str] = field(default_factory=list)  # empty: every stack
+    bug: str | None = None  # if given, only failures that are this known bug
 
 
 @dataclass(frozen=True)
@@ -152,6 +155,7 @@ class Policy:
     known_failures: list[KnownFailure] = field(default_factory=list)
     time_threshold: float = 0.05
     memory_threshold: float = 0.05
+    strict: bool = False  # bugs that no release fixes fail the run too
 
 
 @dataclass(frozen=True)

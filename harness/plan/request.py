@@ -32,6 +32,7 @@ class Request:
     trace: bool = False
     exclusive: bool = False
     reuse: bool | None = None  # --reuse or --isolate
+    strict: bool = False
     timeout: float | None = None
     stall: float = 30.0
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
@@ -102,6 +103,7 @@ def rerun_command(request: Request, case: Case, stack: str, before: Sequence[Cas
         *(("--label", f"{key}={value}") for key, value in cluster.labels.items()),
     ]
     words = [word for name, value in options if value is not None for word in (name, str(value))]
+    words += ["--strict"] if request.strict and request.script is None else []
     words += ["--share-gpu"] if cluster.share_gpu else []
     if request.script is not None:
         return shlex.join([*program(), "exec", *words, request.script, *request.arguments])
