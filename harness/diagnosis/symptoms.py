@@ -11,7 +11,7 @@ from harness.model.records import Attempt
 from harness.model.vocabulary import Status
 
 #: Like a failed check, this exception has a line for each thing that went wrong.
-_SEVERAL = "FailedVariations"
+_SEVERAL = "VariationsRaised"
 _LONGEST = 600
 _VARYING = re.compile(
     r"(?<!\w)/[^\s'\"]+|\b0x[0-9a-f]+|\b(?:nan|inf)\b|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"

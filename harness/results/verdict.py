@@ -6,11 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from harness.diagnosis.known_bugs import known_bugs
 from harness.model.causes import Cause
 from harness.model.records import Attempt, Manifest, Verdict
 from harness.model.vocabulary import ExitStatus, Status
-from harness.results.policy import is_required, known_failure
+from harness.results.policy import is_required, is_tolerated, known_failure
 from harness.selection import matches
+from harness.text import plural
 
 KNOWN_FAILURE = "known failure"
 _REASONS_IN_A_SUMMARY = 3
@@ -93,7 +95,10 @@ def verdict_of(
     gaps = [cut_short] if cut_short else []
     gaps += _gaps(manifest, counted, counts, tested)
     gaps += [compared_in_words] * (compared == ExitStatus.INCOMPLETE)
-    failures = [f"{counts[Status.FAILED]} failed"] * bool(counts[Status.FAILED]) + regressions
+    excused = [a for a in tolerated(manifest, counted) if not known_failure(manifest.policy, a)]
+    unexcused = counts[Status.FAILED] - len(excused)
+    failures = [f"{unexcused} failed"] * bool(unexcused) + regressions
+    notes += _bug_notes(counted)
     if failures and not cut_short:
         status = ExitStatus.FAILED
     else:
@@ -103,10 +108,45 @@ def verdict_of(
     explained = [*regressions, *gaps, *[compared_in_words] * (compared == ExitStatus.PASSED)]
     parts = [f"{tally or 'no cases'} on {manifest.backend}", *explained[:_REASONS_IN_A_SUMMARY]]
     if lost:
-        parts.append(f"a node was lost under {len(lost)} launch{'es' * (len(lost) > 1)}")
+        parts.append(f"a node was lost under {plural(len(lost), 'launch')}")
+    parts += _bugs_named(manifest, counted)
+    if excused:
+        parts.append(
+            f"{plural(len(excused), 'failure')} that no release fixes yet "
+            f"would count only with --strict"
+        )
     summary = "; ".join(filter(None, parts))
     reasons = failures + gaps
     return Verdict(Status[status.name], status, summary, dict(counts), reasons, notes, not_tested)
+
+
+def tolerated(manifest: Manifest, attempts: Sequence[Attempt]) -> list[Attempt]:
+    """Of the standing attempts, those that failed for known bugs and don't fail the run."""
+    baseline = manifest.stacks[0]["name"] if manifest.stacks else None
+    statuses = defaultdict(set)
+    for attempt in attempts:
+        if attempt.stack == baseline:
+            statuses[attempt.case].add(attempt.status)
+    return [
+        attempt
+        for attempt in attempts
+        if attempt.bugs
+        and is_tolerated(manifest.policy, attempt, statuses[attempt.case] == {Status.PASSED})
+    ]
+
+
+def _bugs_named(manifest: Manifest, attempts: Sequence[Attempt]) -> Iterator[str]:
+    for name in (stack["name"] for stack in manifest.stacks):
+        if bugs := sorted({bug for a in attempts if a.stack == name for bug in a.bugs}):
+            subject = "this stack" if len(manifest.stacks) == 1 else f"stack {name}"
+            yield f"{subject} has bug {', bug '.join(bugs)}"
+
+
+def _bug_notes(attempts: Sequence[Attempt]) -> Iterator[str]:
+    cases = Counter(bug for bug, _ in {(bug, a.case) for a in attempts for bug in a.bugs})
+    for name, bug in sorted(known_bugs().items()) if cases else ():
+        if cases[name]:
+            yield f"bug {name} fails {plural(cases[name], 'case')}: {bug.advice}"
 
 
 def verdict_of_a_search(
