@@ -22,7 +22,7 @@ PACKAGES_FILE = "rankcheck-packages.json"
 # The real path of a swapped NCCL on this node, where only the node can follow links.
 NCCL_VARIABLE = "RANKCHECK_NCCL"
 
-_LIBRARIES = ("deepspeed", "torchao", "transformers", "transformer_engine")
+_LIBRARIES = ("deepspeed", "torchao", "transformers", "accelerate", "transformer_engine")
 _SETTINGS = (
     "NCCL_", "TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "PYTORCH_", "CUDA_", "CUBLAS", "CUDNN_",
     "GLOO_", "NVTE_", "DS_", "LD_", "OMP_", "MKL_", "FI_", "OFI_", "UCX_", "NVSHMEM_",
