@@ -6,18 +6,23 @@ import contextlib
 import gc
 import json
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, fields
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from harness.errors import UsageError
 from harness.model.records import Attempt, Manifest, Metric, RankResult, StackOnNode, Verdict
 from harness.model.vocabulary import Status, Word
 from harness.results import store
+from harness.results.folders import find_runs
 from harness.results.verdict import reconciled, standing, verdict_of, with_gap
+from harness.text import plural
 
 _KEY = ["case", "stack", "attempt"]
 # A record's fields are its table's columns, apart from these.
@@ -101,6 +106,44 @@ class Run:
         return pd.concat([outer[_KEY], own, outer[context]], axis=1)
 
 
+@dataclass
+class Runs:
+    """Many runs, oldest first. Each table is theirs together, with `run` and `timestamp`."""
+
+    runs: dict[str, Run]  # by name
+    started: dict[str, datetime]
+
+    def __repr__(self) -> str:
+        return f"Runs({plural(len(self.runs), 'run')})"
+
+    @cached_property
+    def cases(self) -> pd.DataFrame:
+        return self._joined("cases")
+
+    @cached_property
+    def ranks(self) -> pd.DataFrame:
+        return self._joined("ranks")
+
+    @cached_property
+    def metrics(self) -> pd.DataFrame:
+        return self._joined("metrics")
+
+    @cached_property
+    def stacks(self) -> pd.DataFrame:
+        return self._joined("stacks")
+
+    def _joined(self, name: str) -> pd.DataFrame:
+        tables = [getattr(run, name) for run in self.runs.values()]
+        # An empty table's columns have no types, and would spoil the others'.
+        joined = pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)
+        joined = joined.rename(columns={"run": "param_run", "timestamp": "param_timestamp"})
+        lengths = [len(table) for table in tables]
+        times = pd.to_datetime([self.started[run] for run in self.runs], utc=True)
+        joined.insert(0, "run", pd.Index(list(self.runs)).repeat(lengths))
+        joined.insert(1, "timestamp", times.repeat(lengths))
+        return joined
+
+
 def _column(attempts: list[Attempt], name: str) -> list[Any]:
     """Plain strings, so that a table can be pickled or saved without this package."""
     values = (getattr(attempt, name) for attempt in attempts)
@@ -119,6 +162,23 @@ def load_run(directory: str | os.PathLike[str]) -> Run:
         verdict = with_gap(verdict_of(manifest, attempts), gap)
     saved = json.loads(json.dumps(asdict(verdict))) if verdict else None
     return Run(path, manifest, attempts, store.read_stacks(path), saved)
+
+
+@_uncollected()
+def load_runs(sources: Iterable[str | os.PathLike[str]]) -> Runs:
+    """Run directories, and folders of them. One that can't be read is left out, with a warning."""
+    found, left_out = find_runs(sources)
+    runs = {}
+    for run in found:
+        try:
+            runs[run.name] = load_run(run.path)
+        except UsageError as error:
+            left_out.append(f"Left out: {error}")
+    if not runs:
+        raise UsageError(f"no run can be read. {left_out[-1]}")
+    for warning in left_out:
+        warnings.warn(warning, stacklevel=4)
+    return Runs(runs, {run.name: run.started for run in found})
 
 
 def _results_lost(verdict: Verdict, attempts: list[Attempt]) -> int:
