@@ -16,9 +16,7 @@ from harness.cli.options import Out
 @options.with_options(cluster=options.cluster_options)
 def triage(
     run: Annotated[Path, Argument(metavar="RUN", help="A run directory.")],
-    case: Annotated[
-        str, Argument(metavar="CASE", help="A failed case's id, or a -k expression for one.")
-    ],
+    case: Annotated[str, Argument(metavar="CASE", help="A case's id, or a -k expression for one.")],
     arguments: Annotated[
         list[str] | None,
         Argument(metavar="[-- ARG...]", help="A script's arguments, in place of the saved ones."),
@@ -28,6 +26,10 @@ def triage(
     ] = None,
     good: Annotated[
         str | None, Option(metavar="NAME", help="A stack that passes. Default: one from the run.")
+    ] = None,
+    metric: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Follow a regression in this metric. Default: the gravest."),
     ] = None,
     matrix: Annotated[
         str | None, Option(metavar="FILE", help="The stacks to search. Default: the run's file.")
@@ -43,14 +45,14 @@ def triage(
     *,
     cluster: Any,
 ) -> None:
-    """Find the smallest change that turns a failure into a pass."""
+    """Find the smallest change that ends a failure, a slowdown or a divergence."""
     from harness.plan.request import Request
     from harness.triage import command
 
     matrix = matrix and os.path.abspath(os.path.expanduser(matrix))
     request = Request(arguments=arguments or [], matrix=matrix, cluster=cluster)
     request.stall = stall or request.stall
-    chosen = command.Options(run, case, stack, good, budget, minutes, out, request)
+    chosen = command.Options(run, case, stack, good, budget, minutes, out, request, metric)
     raise typer.Exit(command.triage(chosen))
 
 

@@ -12,16 +12,27 @@ from harness.model.causes import Cause
 from harness.model.records import Attempt, StackOnNode
 from harness.model.vocabulary import Failure
 from harness.report.markdown import _inline, _longest_backticks, _table
-from harness.report.text import printable
 from harness.stacks.proof import as_asked
+from harness.text import plural, printable
 from harness.triage.investigation import Conclusion
 from harness.triage.stacks import name_in_matrix
 from harness.triage.trials import Trials
-from harness.triage.variant import Outcome, Remedy, Subject, changes_from, counted
+from harness.triage.variant import Outcome, Regression, Remedy, Subject, changes_from
 
 _LOG_LINES = 60
 _LOG_CHARACTERS = 8000
 _MOST_ROWS = 60
+
+
+@dataclass(frozen=True)
+class Script:
+    """One that needs no rankcheck."""
+
+    command: str
+    shows: bool  # it was launched, and failed in the same way
+
+    def __str__(self) -> str:
+        return self.command + ("" if self.shows else "  # not seen to fail in the same way")
 
 
 @dataclass
@@ -33,24 +44,30 @@ class BugReport:
     attempt: Attempt  # a launch that shows the failure
     run: Path  # the directory that holds its evidence
     nodes: list[StackOnNode]
+    script: Script | None = None
 
     def render(self) -> str:
         return "\n\n".join(self._blocks()) + "\n"
 
     def _blocks(self) -> Iterator[str]:
         attempt, stack = self.attempt, self.subject.original.stack
-        yield f"# {_inline(f'{attempt.case}: {attempt.failure} in {attempt.phase}')}"
+        regression = self.subject.regression
+        how = regression.complaint if regression else f"{attempt.failure} in {attempt.phase}"
+        yield f"# {_inline(f'{attempt.case}: {how}')}"
         yield _inline(sentence(self.subject, self.conclusion))
         yield "## To reproduce"
         yield _fenced(self.command, "sh")
+        if self.script:
+            yield "Or, with no need of rankcheck:"
+            yield _fenced(str(self.script), "sh")
         if asked := as_asked(stack):
             yield f"Stack {_inline(stack.name)} is:"
             yield _fenced(json.dumps(asked, indent=2), "json")
         yield "## What happens"
-        size = f"{counted(attempt.ranks, 'rank')} on {counted(attempt.nodes, 'node')}"
+        size = f"{plural(attempt.ranks, 'rank')} on {plural(attempt.nodes, 'node')}"
         yield f"With {size}, on {_inline(attempt.backend)}:"
-        yield _fenced("\n".join([attempt.message, *attempt.details]))
-        yield from self._logs()
+        yield _fenced(f"it {how}" if regression else "\n".join([attempt.message, *attempt.details]))
+        yield from () if regression else self._logs()
         if self.conclusion.findings:
             yield "## It passes"
             yield "\n".join(f"- {_inline(finding.text)}" for finding in self.conclusion.findings)
@@ -137,6 +154,8 @@ def sentence(subject: Subject, conclusion: Conclusion) -> str:
     failure, tally = subject.failure, conclusion.tally
     name = f"{failure.case} on {failure.stack}"
     stopped = f" ({conclusion.cut_short})" if conclusion.cut_short else ""
+    if regression := subject.regression:
+        return _of_a_regression(name, regression, conclusion, stopped)
     if not conclusion.reproduced:
         seen = ", ".join(f"{outcome.value}: {count}" for outcome, count in tally.items())
         return f"{name} did not fail in the same way again{stopped}; {seen or 'nothing ran'}."
@@ -148,6 +167,18 @@ def sentence(subject: Subject, conclusion: Conclusion) -> str:
         return f"{start}, and nothing that was tried avoids it{stopped}."
     findings = sorted(conclusion.findings, key=_is_unsurprising)[:_MOST_FINDINGS]
     return f"{start}, and passes {', or '.join(finding.text for finding in findings)}."
+
+
+def _of_a_regression(
+    name: str, regression: Regression, conclusion: Conclusion, stopped: str
+) -> str:
+    if not conclusion.reproduced:
+        return f"It could not be shown again that {name} {regression.complaint}{stopped}."
+    start = f"{name} {regression.complaint}"
+    if not conclusion.findings:
+        return f"{start}, and nothing that was tried brings it back{stopped}."
+    ways = (f"{found.text}{regression.figure(found.passing[0])}" for found in conclusion.findings)
+    return f"{start}, and comes back {', or '.join(ways)}."
 
 
 def _is_unsurprising(finding: Remedy) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from harness import signals
@@ -51,10 +51,11 @@ class Conclusion:
         return ExitStatus.FAILED if searched else ExitStatus.INCOMPLETE
 
 
-def investigate(subject: Subject, trials: Trials) -> Conclusion:
+def investigate(subject: Subject, trials: Trials, shrink_first: bool = False) -> Conclusion:
+    """With `shrink_first`, only the smallest form's parameters are questioned."""
     conclusion = Conclusion(subject.original)
     try:
-        _pursue(subject, trials, conclusion)
+        _pursue(subject, trials, conclusion, shrink_first)
     except OutOfBudget as spent:
         conclusion.cut_short = str(spent)
     except KeyboardInterrupt as stop:
@@ -64,12 +65,23 @@ def investigate(subject: Subject, trials: Trials) -> Conclusion:
     return conclusion
 
 
-def _pursue(subject: Subject, trials: Trials, conclusion: Conclusion) -> None:
+def _pursue(subject: Subject, trials: Trials, conclusion: Conclusion, shrink_first: bool) -> None:
     if trials.run(subject.original) is not Outcome.SAME:
+        if subject.regression:
+            return
         trials.measure_rate()
         if not trials.fails(subject.original):
             return
-    for search in _searches(subject):
+    searches = _searches(subject)
+    if shrink_first and not trials.saw_a_flake():
+        conclusion.reproducer = shrink(subject, trials)
+        subject = replace(subject, original=conclusion.reproducer)
+        searches = [
+            partial(simpler_value, name=name)
+            for name, value in subject.original.case.params.items()
+            if [value] != subject.values.get(name, [])[:1]
+        ]
+    for search in searches:
         # A pass that doesn't hold up is remembered as what it was, so each search goes elsewhere.
         while finding := search(subject, trials):
             confirmed = trials.confirm(finding.failing, finding.passing)
@@ -81,13 +93,17 @@ def _pursue(subject: Subject, trials: Trials, conclusion: Conclusion) -> None:
                 break
     # A flake that showed itself late raises the bar for what was confirmed early.
     if not [found for found in conclusion.findings if trials.confirm(found.failing, found.passing)]:
+        if subject.regression or shrink_first:
+            return
         trials.measure_rate()
-    if not trials.tally(subject.original)[Outcome.PASSED]:
+    if not (subject.regression or shrink_first or trials.tally(subject.original)[Outcome.PASSED]):
         conclusion.reproducer = shrink(subject, trials)
 
 
 def _searches(subject: Subject) -> list[Search]:
     """The likeliest first, and then the cheapest: another stack may have to be built."""
+    if subject.regression:  # Less work is no remedy for slow work.
+        return [other_stack, nccl_switch]
     failure = subject.failure
     likely: list[tuple[Search, bool]] = [
         (other_launcher, failure.phase == Phase.LAUNCH or failure.cause == Cause.RENDEZVOUS),

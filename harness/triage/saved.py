@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from harness.comparison.changes import Change
+from harness.comparison.compare import gravity
 from harness.errors import UsageError, unknown
 from harness.model.records import Attempt, Manifest, StackOnNode, from_json
 from harness.model.specs import Case, Stack, case_id
@@ -19,11 +22,14 @@ from harness.plan.request import Request, rerun_command
 from harness.plan.resume import resumed_request
 from harness.redact import REDACTED
 from harness.results import store
+from harness.results.tables import load_run
 from harness.selection import matches
 from harness.stacks.proof import as_asked
+from harness.triage.regressions import worsenings
 from harness.triage.variant import Point, Variant, placement, script_points
 
 _MOST_LISTED = 8
+_REPEATS = 5
 
 
 @dataclass
@@ -38,17 +44,28 @@ class Saved:
     bad: list[str]
     loaded: list[StackOnNode]
     notes: list[str]
+    change: Change | None = None  # if `failure` passed, and is worse than on the good stack
 
 
 def read_failure(
-    run: Path, wanted: str, stack: str | None, good: str | None, typed: Request
+    run: Path,
+    wanted: str,
+    stack: str | None,
+    good: str | None,
+    typed: Request,
+    metric: str | None = None,
 ) -> Saved:
     """`typed` holds the options that were given again, which replace the run's own."""
     manifest = store.read_manifest(run)
     if not manifest.request or not manifest.cases:
         raise UsageError(f"{run} was not made by `rankcheck run` or `exec`, so can't be rerun.")
     attempts = list(store.read_attempts(run))
-    failure = _chosen_failure(manifest, attempts, wanted, stack)
+    named = _named_cases(manifest, wanted, stack)
+    failure = None if metric else _chosen_failure(manifest, attempts, named, wanted, stack)
+    change = None
+    if failure is None:
+        failure, change = _chosen_regression(run, named, wanted, stack, good, metric)
+        good = change.baseline
     request = resumed_request(manifest, typed)
     if any(REDACTED in argument for argument in request.arguments):
         raise UsageError(
@@ -68,6 +85,7 @@ def read_failure(
     own = [attempt for attempt in attempts if attempt.case == failure.case]
     bad = {attempt.stack for attempt in own if attempt.status == Status.FAILED}
     passed = {attempt.stack for attempt in own if attempt.status == Status.PASSED} - bad
+    bad |= {failure.stack}
     return Saved(
         manifest,
         request,
@@ -79,12 +97,11 @@ def read_failure(
         sorted(bad),
         [row for row in store.read_stacks(run) if row.stack == failure.stack],
         notes,
+        change,
     )
 
 
-def _chosen_failure(
-    manifest: Manifest, attempts: list[Attempt], wanted: str, stack: str | None
-) -> Attempt:
+def _named_cases(manifest: Manifest, wanted: str, stack: str | None) -> set[str]:
     stacks = [item["name"] for item in manifest.stacks]
     if stack is not None and stack not in stacks:
         raise UsageError(unknown("stack", stack, stacks))
@@ -92,16 +109,58 @@ def _chosen_failure(
     named = {wanted} & suites.keys() or {c for c in suites if matches(wanted, c, suites[c])}
     if not named:
         raise UsageError(unknown("case", wanted, suites))
+    return named
+
+
+def _chosen_failure(
+    manifest: Manifest, attempts: list[Attempt], named: set[str], wanted: str, stack: str | None
+) -> Attempt | None:
     failed = [attempt for attempt in attempts if attempt.status == Status.FAILED]
     chosen = [a for a in failed if a.case in named and stack in (None, a.stack)]
     if not chosen:
-        others = f"These did: {_listed(failed)}." if failed else "Nothing did."
-        where = f"on {stack}" if stack else "in this run"
-        raise UsageError(f"{wanted} did not fail {where}. {others}")
+        return None
     if len({attempt.case for attempt in chosen}) > 1:
         raise UsageError(f"{wanted} selects several failures. Name one: {_listed(chosen)}.")
-    order = {name: index for index, name in enumerate(stacks)}
+    order = {item["name"]: index for index, item in enumerate(manifest.stacks)}
     return min(chosen, key=lambda attempt: order.get(attempt.stack, len(order)))
+
+
+def _chosen_regression(
+    path: Path,
+    named: set[str],
+    wanted: str,
+    stack: str | None,
+    good: str | None,
+    metric: str | None,
+) -> tuple[Attempt, Change]:
+    run = load_run(path)
+    stacks = [item["name"] for item in run.manifest.stacks]
+    baseline = good or stacks[0]
+    passed = {(a.case, a.stack): a for a in run.standing if a.status == Status.PASSED}
+    own = [attempt for attempt in passed.values() if attempt.case in named]
+    recorded = {row.name for attempt in own for row in attempt.metrics}
+    changes = [
+        change
+        for attempt in own
+        if attempt.stack != baseline and stack in (None, attempt.stack)
+        for change in worsenings(run, attempt.case, baseline, attempt.stack)
+        if metric in (None, change.metric)
+    ]
+    if not changes:
+        if metric and metric not in recorded:
+            raise UsageError(unknown("metric", metric, recorded))
+        failed = [attempt for attempt in run.standing if attempt.status == Status.FAILED]
+        where = f"on {stack}" if stack else "in this run"
+        worse = f" Nor is it worse{f' in {metric}' * bool(metric)} than on {baseline}."
+        compared = worse if len(stacks) > 1 and baseline in stacks else ""
+        others = f"These did: {_listed(failed)}." if failed else "Nothing did."
+        raise UsageError(f"{wanted} did not fail {where}. {others}{compared}")
+    changes = [change for change in changes if change.fails] or changes
+    if len({change.case for change in changes}) > 1:
+        several = _listed([passed[change.case, change.stack] for change in changes])
+        raise UsageError(f"{wanted} selects several regressions. Name one: {several}.")
+    change = min(changes, key=gravity)
+    return passed[change.case, change.stack], change
 
 
 def _listed(attempts: list[Attempt]) -> str:
@@ -208,4 +267,8 @@ def command_for(saved: Saved, grid: Grid, variant: Variant, every_host: int) -> 
         cluster = replace(cluster, hosts=list(variant.hosts))
     script = request.script and (request.script if os.path.isfile(request.script) else case.file)
     request = replace(request, parameters=parameters, cluster=cluster, script=script)
-    return rerun_command(request, case, variant.stack.name)
+    words = shlex.split(rerun_command(request, case, variant.stack.name))
+    if saved.change and "--stack" in words:
+        place = words.index("--stack")
+        words[place:place] = ["--repeat", str(_REPEATS), "--stack", saved.change.baseline]
+    return shlex.join(words)

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from harness.text import plural
 from harness.triage.trials import Trials, boundary
-from harness.triage.variant import Outcome, Remedy, Subject, Variant, counted
+from harness.triage.variant import Outcome, Remedy, Subject, Variant
 
 # Past this, only divisors and powers of two are likely to suit a parallel layout.
 _EVERY_COUNT_UP_TO = 32
@@ -66,12 +67,12 @@ def shrink(subject: Subject, trials: Trials) -> Variant:
 def _size_finding(kind: str, passes: int, fails: int, failing: Variant, passing: Variant) -> Remedy:
     noun = kind.removesuffix("s")
     limit = "needs at least" if passes == fails - 1 else "fails with"
-    text = f"with {counted(passes, noun)} (it {limit} {counted(fails, noun)})"
+    text = f"with {plural(passes, noun)} (it {limit} {plural(fails, noun)})"
     return Remedy(kind, text, failing, [passing])
 
 
 def _shape(variant: Variant) -> str:
-    return f"{counted(variant.case.ranks, 'rank')} on {counted(variant.nodes, 'node')}"
+    return f"{plural(variant.case.ranks, 'rank')} on {plural(variant.nodes, 'node')}"
 
 
 def _counts_below(limit: int) -> list[int]:

@@ -34,12 +34,15 @@ class Trials:
         launch: Callable[[Variant], Outcome],
         launches: int,
         minutes: float = math.inf,
+        single: bool = True,
     ) -> None:
+        """Unless `single`, a call of `launch` makes several launches, and must `charge` each."""
         self.original = original
         #: Every variant that was launched, in order, with its outcomes.
         self.tried: dict[Hashable, tuple[Variant, Counter[Outcome]]] = {}
         self.launched = 0
         self._launch = launch
+        self._single = single
         self._launches = launches
         self._minutes = minutes
         self._started = time.monotonic()
@@ -47,13 +50,17 @@ class Trials:
     def tally(self, variant: Variant) -> Counter[Outcome]:
         return self.tried.get(variant.key, (variant, Counter()))[1]
 
-    def run(self, variant: Variant) -> Outcome:
+    def charge(self) -> None:
         if self.launched >= self._launches:
             raise OutOfBudget(f"--budget {self._launches} was used up")
         if self.launched and time.monotonic() - self._started > self._minutes * 60:
             raise OutOfBudget(f"--minutes {self._minutes:g} ran out")
-        outcome = self._launch(variant)
         self.launched += 1
+
+    def run(self, variant: Variant) -> Outcome:
+        if self._single:
+            self.charge()
+        outcome = self._launch(variant)
         self.tried.setdefault(variant.key, (variant, Counter()))[1][outcome] += 1
         return outcome
 

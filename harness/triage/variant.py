@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum
-from typing import Any
+from typing import Any, Protocol
 
 from harness.model.causes import Cause
 from harness.model.records import Attempt, StackOnNode
@@ -14,6 +14,7 @@ from harness.model.specs import Case, Stack, case_id
 from harness.model.vocabulary import Backend, Failure, Status
 from harness.redact import Redactor
 from harness.stacks.requirements import package_name
+from harness.text import plural
 
 #: ("field", "torch"), ("pip", "deepspeed") or ("env", "NCCL_ALGO").
 Setting = tuple[str, str]
@@ -74,14 +75,10 @@ def spelled(setting: Setting, stack: Stack) -> str:
     return redactor.text(value if kind == "pip" else f"{name} {value}")
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def changes_from(original: Variant, variant: Variant) -> str:
     """What sets a variant apart, in a few words."""
     before, case = original.case, variant.case
-    words = [counted(case.ranks, "rank")] * (case.ranks != before.ranks)
+    words = [plural(case.ranks, "rank")] * (case.ranks != before.ranks)
     params = [f"{name}={v}" for name, v in case.params.items() if v != before.params.get(name)]
     words += params or [f"start={case.start}"] * (case.start != before.start)
     words += [spelled(name, variant.stack) for name in differing(original.stack, variant.stack)]
@@ -92,6 +89,20 @@ def changes_from(original: Variant, variant: Variant) -> str:
 
 #: The case at some ranks, nodes and parameters, or None where its suite has no such point.
 Point = Callable[[int, int | None, dict[str, Any]], Case | None]
+
+
+class Regression(Protocol):
+    """Judges variants of a case that passes, and is worse than on the good stack."""
+
+    @property
+    def complaint(self) -> str:
+        """Completes "the case ..."."""
+
+    def figure(self, variant: Variant) -> str:
+        """What was measured of it, in brackets after a space, or nothing."""
+
+    def outcome(self, variant: Variant) -> Outcome:
+        """It may launch several times. The first variant must be the original."""
 
 
 @dataclass
@@ -106,6 +117,7 @@ class Subject:
     limits: dict[str, int] = field(default_factory=dict)  # the most ranks on each node, by host
     loaded: list[StackOnNode] = field(default_factory=list)  # what the failing stack turned out as
     nccl_versions: dict[str, str] = field(default_factory=dict)  # what each `nccl` loaded as
+    regression: Regression | None = None  # if so, `failure` is a launch that passed
 
     def suspects_first(self, hosts: tuple[str, ...]) -> list[str]:
         failure = self.failure
@@ -156,6 +168,9 @@ def outcome_of(attempt: Attempt, failure: Attempt) -> Outcome:
 
 def _alike(attempt: Attempt, failure: Attempt) -> bool:
     if (attempt.cause, attempt.phase) != (failure.cause, failure.phase):
+        return False
+    # An unknown failure must not be shrunk into a known one.
+    if failure.symptoms and attempt.bugs and not set(attempt.bugs) <= set(failure.bugs):
         return False
     # Whether a mismatch hangs, raises or aborts is a race.
     if attempt.cause == Cause.COLLECTIVE_MISMATCH:
