@@ -21,6 +21,17 @@ _FEWEST_CPU_SLOTS = 4
 _MOST_CPU_SLOTS = 8
 # Ray's sockets lie some 70 characters below its directory, and a socket's path holds 107.
 _LONGEST_TEMP_PATH = 16
+_UNUSED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
+_RAYLET_OPTIONS = (
+    "--num_prestart_python_workers=1",  # for our one actor
+    # A raylet insists on two agents, and waits for their ports. `cat` ends with it, as they do.
+    '--dashboard_agent_command=sh -c "exec cat"',
+    '--runtime_env_agent_command=sh -c "exec cat"',
+    "--metrics-agent-port=-1",
+    "--metrics_export_port=-1",
+    "--dashboard_agent_listen_port=-1",
+    "--runtime_env_agent_port=-1",
+)
 
 
 @contextlib.contextmanager
@@ -39,7 +50,6 @@ def embedded_ray() -> Iterator[dict[str, str]]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_TMPDIR": str(directory),
-        "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
         "RAY_enable_metrics_collection": "0",
         "RAY_memory_monitor_refresh_ms": "0",  # it kills the supervisor; ours ends the rank
@@ -55,6 +65,7 @@ def embedded_ray() -> Iterator[dict[str, str]]:
                 home = {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(directory)}
                 with _variables(home), _without_unused_services():
                     init_ray(
+                        _skip_env_hook=True,  # there is no agent to build an environment
                         address="local",
                         num_cpus=cpu_slots(),
                         object_store_memory=200_000_000,
@@ -92,17 +103,25 @@ def _variables(values: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_unused_services() -> Iterator[None]:
-    """`ray.init` has no switch for these, and each costs a second or so of start-up."""
-    from ray._private import node, utils
+    """`ray.init` has no switch for these, and together they cost seconds of start-up."""
+    from ray._private import node, ray_constants, services, utils
 
-    unused = ("start_api_server", "start_monitor", "start_log_monitor")
-    answers: list[tuple[object, str, object]] = [(node.Node, name, None) for name in unused]
-    # The agent that Ray can't do without then starts with none of the dashboard's modules.
-    answers.append((utils, "get_dashboard_dependency_error", ImportError()))
-    with contextlib.ExitStack() as patches:
-        for owner, name, answer in answers:
-            if hasattr(owner, name):
-                patches.enter_context(mock.patch.object(owner, name, return_value=answer))
+    start = services.start_ray_process
+
+    def start_lightly(command: list[str], kind: str, **options: Any) -> Any:
+        if kind == ray_constants.PROCESS_TYPE_RAYLET:
+            command = [*command, *_RAYLET_OPTIONS]
+        return start(command, kind, **options)
+
+    with (
+        mock.patch.multiple(node.Node, **dict.fromkeys(_UNUSED_SERVICES, lambda *_, **__: None)),
+        mock.patch.object(services, "start_ray_process", start_lightly),
+        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
+        # Ray reads these once, and the caller's program may have imported it before us.
+        mock.patch.multiple(
+            ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
+        ),
+    ):
         yield
 
 

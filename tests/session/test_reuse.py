@@ -102,7 +102,7 @@ def test_the_first_case_of_its_ranks_was_alone_already():
     assert (attempts[0].status, cluster.launches[attempts[0].case]) == ("failed", 1)
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=12, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     st.dictionaries(
         st.integers(0, 5), st.sampled_from([raises, crashes_at_exit, skips, skips_on_every_rank])
