@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterator
 from functools import partial
 
 from harness import signals
@@ -30,18 +31,19 @@ def execute(request: Request, out: str | None = None, resumed: str | None = None
             nodes = earlier.nodes if earlier else map(vars, cluster.present_nodes())
             plan = planner([node["slots"] for node in nodes])
         session.begin(request, plan)
-        return _conclude(session, _run_cases(session, request, plan))
+        return conclude(session, _run_cases(session, request, plan))
 
 
 def _run_cases(session: Session, request: Request, plan: Plan) -> str | None:
     """Returns why the run was cut short, if it was."""
     display, path = session.display, session.directory.path
     try:
-        tasks = _tasks(request, plan, session.directory)
-        total = sum(len(task.turns) for task in tasks)
-        with display.following(total, len(plan.stacks) > 1, session.running):
-            for attempt in session.run(tasks, partial(rerun_command, request)):
-                display.finished(attempt)
+        total = 0
+        for tasks in _batches(session, request, plan):
+            total += sum(len(task.turns) for task in tasks)
+            with display.following(total, len(plan.stacks) > 1, session.running):
+                for attempt in session.run(tasks, partial(rerun_command, request)):
+                    display.finished(attempt)
     except KeyboardInterrupt as stop:
         return _cut_short(session, signals.reason(stop))
     except OSError as error:
@@ -52,20 +54,36 @@ def _run_cases(session: Session, request: Request, plan: Plan) -> str | None:
     return None
 
 
-def _tasks(request: Request, plan: Plan, directory: store.RunWriter) -> list[Task]:
-    attempts = store.read_attempts(directory.path)
+def _batches(session: Session, request: Request, plan: Plan) -> Iterator[list[Task]]:
+    yield tasks_left(request, plan, session.directory)
+    if request.budget is not None:
+        from harness.comparison.repeats import more_rounds
+
+        for rounds in more_rounds(session.directory.path, request.budget, session.display.say):
+            yield tasks_left(request, plan, session.directory, rounds)
+
+
+def tasks_left(
+    request: Request, plan: Plan, directory: store.RunWriter, rounds: dict[str, int] | None = None
+) -> list[Task]:
+    """`rounds` names the only cases to run, each with the round that it is to reach."""
+    attempts = list(store.read_attempts(directory.path))
+    if rounds is None:
+        rounds = {directory.case_id(case.id): request.repeat for case in plan.cases}
+        rounds |= {a.case: a.repeat for a in attempts if a.repeat > request.repeat}
     done = {(a.case, a.stack, a.repeat) for a in attempts if a.status != Status.INCOMPLETE}
     exclusive = request.exclusive or request.timed
     # Every other round runs the stacks backwards, so that drift favours none of them.
     turns = [
         (Turn(stack, repeat), directory.redact(stack.name))
-        for repeat in range(1, request.repeat + 1)
+        for repeat in range(1, max(rounds.values(), default=0) + 1)
         for stack in (plan.stacks if repeat % 2 else plan.stacks[::-1])
     ]
     tasks = []
     for case in plan.cases:
         name = directory.case_id(case.id)
-        if left := tuple(turn for turn, stack in turns if (name, stack, turn.repeat) not in done):
+        due = turns[: rounds.get(name, 0) * len(plan.stacks)]
+        if left := tuple(turn for turn, stack in due if (name, stack, turn.repeat) not in done):
             tasks.append(
                 Task(
                     case,
@@ -89,7 +107,7 @@ def _cut_short(session: Session, reason: str) -> str:
     return reason
 
 
-def _conclude(session: Session, cut_short: str | None) -> ExitStatus:
+def conclude(session: Session, cut_short: str | None) -> ExitStatus:
     from harness.comparison.compare import compare
     from harness.report.summary import print_summary
 

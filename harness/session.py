@@ -26,6 +26,7 @@ from harness.model.records import Attempt, Manifest, Verdict
 from harness.node.bundle import pack
 from harness.node.inspection import HostFacts
 from harness.plan import resume
+from harness.plan.commit import commit_of
 from harness.plan.planner import Plan
 from harness.plan.request import Request
 from harness.redact import Redactor
@@ -184,4 +185,7 @@ def _manifest(request: Request, plan: Plan, cluster: Cluster, repeatable: bool) 
         request=asdict(request) if repeatable else {},
         fingerprint=resume.fingerprint(request, plan),
         rankcheck=harness.__version__,
+        commit=commit_of(request.directory),
+        tags=request.tags,
+        auto_repeat=request.budget is not None,
     )

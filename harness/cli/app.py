@@ -8,11 +8,11 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from harness import signals
+from harness import __version__, signals
 from harness.cli import compare, doctor, exec, explain, list, report, run, stacks, submit, triage
 from harness.errors import UsageError
 from harness.model.vocabulary import ExitStatus
@@ -30,8 +30,18 @@ app = typer.Typer(
 )
 
 
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"rankcheck {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", is_eager=True, callback=_version, help="Print the version.")
+    ] = False,
+) -> None:
     pass
 
 

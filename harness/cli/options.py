@@ -10,9 +10,12 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from harness.comparison.statistics import LOOKS
 from harness.errors import UsageError
 from harness.model.orders import ClusterOptions
 from harness.plan.overrides import count, parse_assignments, split_values
+
+_BUDGET_MINUTES = 10.0
 
 
 def cluster_options(
@@ -56,8 +59,19 @@ def placement_options(
         int | None, Option(metavar="K", min=1, help="Put K ranks on each node.")
     ] = None,
     repeat: Annotated[
-        int, Option(metavar="N", min=1, help="Launch each case N times, alone on its nodes.")
-    ] = 1,
+        str,
+        Option(
+            metavar="N|auto",
+            help="Launch each case N times, alone on its nodes; or until its speed is settled.",
+        ),
+    ] = "1",
+    budget: Annotated[
+        float | None,
+        Option(metavar="MINUTES", min=0, help="For --repeat auto's further rounds. Default: 10."),
+    ] = None,
+    tag: Annotated[
+        list[str] | None, Option(metavar="NAME[=VALUE]", help="A note for compare and history.")
+    ] = None,
 ) -> dict[str, Any]:
     sizes = {}
     for name, text in (("ranks", ranks), ("nodes", nodes)):
@@ -68,8 +82,19 @@ def placement_options(
         "stacks": stack or [],
         "parameters": sizes,
         "gpus_per_node": gpus_per_node,
-        "repeat": repeat,
+        "tags": tag or [],
+        **_repeats(repeat, budget),
     }
+
+
+def _repeats(repeat: str, budget: float | None) -> dict[str, Any]:
+    if repeat == "auto":
+        return {"repeat": LOOKS[0], "budget": _BUDGET_MINUTES if budget is None else budget}
+    if budget is not None:
+        raise UsageError("--budget limits --repeat auto. Give both, or neither.")
+    if not repeat.strip().isdecimal() or int(repeat) < 1:
+        raise UsageError(f"--repeat takes a number from 1, or auto; got {repeat!r}.")
+    return {"repeat": int(repeat)}
 
 
 def suite_options(

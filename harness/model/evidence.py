@@ -178,6 +178,7 @@ class NodeReport:
     added: dict[str, str] = field(default_factory=dict)  # the variables that the harness set
     cpu: str = ""
     full_directory: str | None = None
+    packages: dict[str, str] = field(default_factory=dict)  # installed in the stack
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,7 @@ class StackOnNode:
     transports: list[str] = field(default_factory=list)
     interfaces: list[str] = field(default_factory=list)
     error: str | None = None  # why the stack could not be used here
+    packages: dict[str, str] = field(default_factory=dict)  # all that is installed, loaded or not
 
 
 @dataclass(frozen=True)
@@ -179,6 +180,9 @@ class Manifest:
     fingerprint: dict[str, str] = field(default_factory=dict)  # what --resume requires unchanged
     rankcheck: str = ""
     format: int = FORMAT_VERSION
+    commit: str | None = None  # of the git checkout that the run started in
+    tags: list[str] = field(default_factory=list)  # each NAME or NAME=VALUE
+    auto_repeat: bool = False  # cases were launched beyond `repeat` until their verdicts settled
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Manifest:

@@ -37,6 +37,8 @@ class Request:
     stall: float = 30.0
     cluster: ClusterOptions = field(default_factory=ClusterOptions)
     directory: str = field(default_factory=os.getcwd)  # what relative paths start from
+    budget: float | None = None  # under --repeat auto, the minutes for rounds beyond `repeat`
+    tags: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Request:

@@ -138,8 +138,9 @@ class RunWriter:
 
     def add_stack(self, row: StackOnNode) -> None:
         """A later row for the same stack and host replaces an earlier one."""
-        row = self.redact(row)
-        known = self.stacks.get((row.stack, row.host))
+        known = self.stacks.get((self.redact(row.stack), self.redact(row.host)))
+        # Every launch brings the same packages, and cleaning them is slow.
+        row = self.redact(replace(row, packages={}) if known and known.packages else row)
         row = self.stacks[row.stack, row.host] = merged(known, row) if known else row
         if row != known:
             with open(self.path / STACKS, "ab") as journal:
