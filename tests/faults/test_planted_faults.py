@@ -150,3 +150,31 @@ def test_the_launchers_sigterm_is_not_taken_for_the_fault(project):
     assert [verdict(attempts[fault]) for fault in faults] == [
         IN_THE_BODY[fault] for fault in faults
     ]
+
+
+def in_company(project, name, faults):
+    """Each fault's attempt, once the healthy cases on either side of it are seen to have passed."""
+    run, _ = launch(project, name, "run", "in_company.py", "-p", f"fault={','.join(faults)}")
+    assert len(run.attempts) == 3 * len(faults)
+    for attempt in (attempt for attempt in run.attempts if attempt.params["step"] != "fault"):
+        step, log = attempt.params["step"], run.path / attempt.rank_results[3].log
+        assert attempt.status == "passed", (attempt.case, attempt.message)
+        assert {metric.name for metric in attempt.metrics} == {"init", "first_collective", step}
+        assert [line for line in log.read_text().splitlines() if "this is" in line] == [
+            f"this is {step}"
+        ]
+    return {a.params["fault"]: a for a in run.attempts if a.params["step"] == "fault"}
+
+
+def test_ranks_that_run_several_cases(project):
+    attempts = in_company(project, "company", ["segfault_at_exit", "needs_company", "skips"])
+    assert verdict(attempts["segfault_at_exit"]) == IN_THE_BODY["segfault_at_exit"]
+    leaked, skipped = attempts["needs_company"], attempts["skips"]
+    assert (leaked.status, leaked.culprits, leaked.labels) == ("failed", [2], ["only in company"])
+    assert (skipped.status, skipped.message, skipped.start) == ("skipped", "not here", "reuse")
+
+
+@pytest.mark.thorough
+def test_every_fault_gets_the_same_verdict_in_company(project):
+    attempts = in_company(project, "all-in-company", ALL_FAULTS)
+    assert {fault: verdict(attempt) for fault, attempt in attempts.items()} == ALL_FAULTS
