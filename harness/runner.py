@@ -31,10 +31,10 @@ def execute(request: Request, out: str | None = None, resumed: str | None = None
             nodes = earlier.nodes if earlier else map(vars, cluster.present_nodes())
             plan = planner([node["slots"] for node in nodes])
         session.begin(request, plan)
-        return conclude(session, _run_cases(session, request, plan))
+        return conclude(session, run_cases(session, request, plan))
 
 
-def _run_cases(session: Session, request: Request, plan: Plan) -> str | None:
+def run_cases(session: Session, request: Request, plan: Plan) -> str | None:
     """Returns why the run was cut short, if it was."""
     display, path = session.display, session.directory.path
     try:

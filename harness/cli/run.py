@@ -33,6 +33,14 @@ def run(
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail even on library bugs that no release fixes.")
     ] = False,
+    explore: Annotated[
+        float | None,
+        typer.Option(
+            metavar="MINUTES",
+            min=0,
+            help="Run random points of the whole grids, drawn by --seed, and shrink what fails.",
+        ),
+    ] = None,
     *,
     suites: dict[str, Any],
     placement: dict[str, Any],
@@ -46,6 +54,10 @@ def run(
     fields = options.merged(suites, placement, patience)
     fields |= {"seed": seed, "trace": trace, "reuse": reuse, "strict": strict}
     request = Request(targets or [], cluster=cluster, **fields)
+    if explore is not None:
+        from harness import exploring
+
+        raise typer.Exit(exploring.explore(request, explore, out, resume))
     raise typer.Exit(execute(request, out, resume))
 
 
