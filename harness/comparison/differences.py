@@ -6,11 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from packaging.utils import canonicalize_name
+
 from harness.comparison.sides import Pair, Side
 from harness.model.records import StackOnNode
 from harness.redact import Redactor
 
-_KINDS = ["version", "variable", "nccl.conf", "network", "hardware", "path"]
+_KINDS = [
+    "version", "commit", "tag", "variable", "nccl.conf", "network", "hardware", "package", "path"
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Difference:
     @property
     def title(self) -> str:
         where = {"nccl.conf": " in nccl.conf", "path": " loaded from"}
-        return self.name + where.get(self.kind, "")
+        return "tag " * (self.kind == "tag") + self.name + where.get(self.kind, "")
 
 
 def describe(side: Side) -> dict[tuple[str, str], str]:
@@ -35,7 +39,12 @@ def describe(side: Side) -> dict[tuple[str, str], str]:
     for node in nodes:
         for kind, name, value in _facts(node):
             hosts[kind, name][value].append(node.host)
-    facts: dict[tuple[str, str], str] = {("network", "backend"): side.run.manifest.backend}
+    manifest = side.run.manifest
+    facts: dict[tuple[str, str], str] = {("network", "backend"): manifest.backend}
+    if manifest.commit:
+        facts["commit", "commit"] = manifest.commit
+    for name, _, value in (tag.partition("=") for tag in manifest.tags):
+        facts["tag", name] = value or "set"
     for key, values in hosts.items():
         # A node learns its transports and libraries only from the cases that ran on it.
         known_on = sum(map(len, values.values()))
@@ -56,7 +65,17 @@ def find_differences(pair: Pair) -> list[Difference]:
         for side in sides
     )
     keys = old.keys() & new.keys() if partial else old.keys() | new.keys()
-    changed = {key for key in keys if old.get(key) != new.get(key)}
+    # Earlier releases recorded neither, which doesn't mean that every package was added.
+    unknown = {"commit", "package"} - ({kind for kind, _ in old} & {kind for kind, _ in new})
+    changed = {key for key in keys if old.get(key) != new.get(key) and key[0] not in unknown}
+    for kind, name in list(changed):
+        if kind == "version":
+            package = "package", str(canonicalize_name(name))
+            if (kind, name) in old.keys() & new.keys():
+                changed.discard(package)
+            elif package in old.keys() & new.keys():
+                # Both have it, and the cases of only one happened to load it.
+                changed -= {(kind, name), ("path", name)}
     # Another version is of course another file.
     changed -= {("path", name) for kind, name in changed if kind == "version"}
     return [
@@ -98,6 +117,7 @@ def _facts(node: StackOnNode) -> Iterator[tuple[str, str, str]]:
     asked = {name: str(value) for name, value in (node.asked.get("env") or {}).items()}
     for kind, values in (
         ("version", node.versions),
+        ("package", node.packages),
         ("path", node.paths),
         ("variable", {**Redactor().variables(asked), **node.settings}),
         ("nccl.conf", node.nccl_config),

@@ -48,14 +48,18 @@ def write_reports(
     runs = (run,) if baseline is None else (baseline, run)
     content = Content(run, compare(*runs, threshold=threshold), baseline is not None)
     folder = _default_directory(run) if directory is None else Path(directory)
-    written = []
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, write in _files(content, wanted):
-        # Someone may be reading the last report while this one is written.
-        partial_file = folder / f".{name}.partial"
-        write(partial_file)
-        written.append(partial_file.replace(folder / name))
-    return written
+    return [write_whole(folder / name, write) for name, write in _files(content, wanted)]
+
+
+def write_whole(path: Path, content: str | Callable[[Path], object]) -> Path:
+    """At once, since someone may be reading the last report while this one is written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial_file = path.with_name(f".{path.name}.partial")
+    if isinstance(content, str):
+        partial_file.write_bytes(content.encode())
+    else:
+        content(partial_file)
+    return partial_file.replace(path)
 
 
 def _default_directory(run: Run) -> Path:
@@ -64,11 +68,13 @@ def _default_directory(run: Run) -> Path:
     return run.path.with_name(f"{run.path.name if run.path.is_dir() else run.path.stem}-report")
 
 
-def _files(content: Content, formats: list[str]) -> Iterator[tuple[str, Callable[[Path], object]]]:
+def _files(
+    content: Content, formats: list[str]
+) -> Iterator[tuple[str, str | Callable[[Path], object]]]:
     for kind in formats:
         if kind in _DOCUMENTS:
             name, render = _DOCUMENTS[kind]
-            yield name, partial(Path.write_bytes, data=render(content).encode())
+            yield name, render(content)
         else:
             write = _write_csv if kind == "csv" else _write_parquet
             for name, table in _tables(content):

@@ -24,7 +24,7 @@ from harness.report.content import Content, Failure
 from harness.report.grid import TONES, Entry, Tone, headings, status_entry
 from harness.report.heat_map import read_heat_map
 from harness.report.text import byte_size, quantity
-from harness.text import printable
+from harness.text import plural, printable
 
 ROWS_AT_FIRST = 100
 MOST_FAILURES = 200
@@ -74,18 +74,10 @@ class FailureBlock:
 
 
 def render_html(content: Content) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["wrappable"] = _wrappable
-    script = (_TEMPLATES / "report.js").read_text(encoding="utf-8")
     comparison = content.comparison
     blocks = list(_failure_blocks(content.failures[:MOST_FAILURES]))
-    page = environment.get_template("report.html").render(
+    return render_page(
+        "report.html",
         content=content,
         comparison=comparison,
         command=Redactor().text(shlex.join(content.run.manifest.command)),
@@ -102,6 +94,23 @@ def render_html(content: Content) -> str:
         heat_map=read_heat_map(content.run.path),
         how_ranks_combine=HOW_RANKS_COMBINE,
         ranks_named=ranks_named,
+    )
+
+
+def render_page(template: str, **values: object) -> str:
+    """With the style sheet and the script inside it."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["wrappable"] = _wrappable
+    script = (_TEMPLATES / "report.js").read_text(encoding="utf-8")
+    page = environment.get_template(template).render(
+        values,
+        plural=plural,
         style=Markup((_TEMPLATES / "report.css").read_text(encoding="utf-8")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

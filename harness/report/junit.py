@@ -31,18 +31,25 @@ def render_junit(content: Content) -> str:
                 name=one_line(case, 1000),
                 time=f"{sum(attempt.seconds for attempt in outcome.attempts):.3f}",
             )
-            _add_result(test, outcome, changes[side.label, case], content.status != Headline.PASSED)
+            _add_outcome(
+                test, outcome, changes[side.label, case], content.status != Headline.PASSED
+            )
     # CI reads only tests, so a run that didn't pass must not look green for want of a red one.
     red = root.find(".//failure") is not None or root.find(".//error") is not None
     if content.own_status == Headline.UNFINISHED or (content.status != Headline.PASSED and not red):
         suite = SubElement(root, "testsuite", name="rankcheck")
         test = SubElement(suite, "testcase", classname="rankcheck", name="verdict", time="0")
         tag = "failure" if content.status == Headline.FAILED else "error"
-        _add(test, tag, content.status, content.summary, "\n".join(content.reasons))
+        add_result(test, tag, content.status, content.summary, "\n".join(content.reasons))
     if content.notes:
         # On the last suite, and not as a test: a note changes no count.
         suite = root[-1] if len(root) else SubElement(root, "testsuite", name="rankcheck")
         SubElement(suite, "system-out").text = "\n".join(content.notes)
+    return junit_text(root)
+
+
+def junit_text(root: Element) -> str:
+    """With the counts filled in."""
     for element in (*root, root):
         tests = element.findall(".//testcase")
         element.set("tests", str(len(tests)))
@@ -53,7 +60,7 @@ def render_junit(content: Content) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
-def _add_result(test: Element, outcome: Outcome, changes: list[Change], strict: bool) -> None:
+def _add_outcome(test: Element, outcome: Outcome, changes: list[Change], strict: bool) -> None:
     attempt = outcome.telling
     remarks = list(attempt.labels)
     regressions = [
@@ -63,9 +70,9 @@ def _add_result(test: Element, outcome: Outcome, changes: list[Change], strict: 
     ]
     if outcome.failing and outcome.known is not None:
         message = f"known failure: {outcome.known}"
-        _add(test, "skipped", "known-failure", message, failure_text(outcome))
+        add_result(test, "skipped", "known-failure", message, failure_text(outcome))
     elif outcome.failing:
-        _add(
+        add_result(
             test,
             "failure",
             attempt.failure or CaseStatus.FAILED,
@@ -73,22 +80,24 @@ def _add_result(test: Element, outcome: Outcome, changes: list[Change], strict: 
             failure_text(outcome),
         )
     elif regressions:
-        _add(test, "failure", "regression", regressions[0], "\n".join(regressions))
+        add_result(test, "failure", "regression", regressions[0], "\n".join(regressions))
     elif outcome.status == CaseStatus.SKIPPED:
         if outcome.required:
-            _add(test, "error", "incomplete", f"required, but skipped: {attempt.message}")
+            add_result(test, "error", "incomplete", f"required, but skipped: {attempt.message}")
         elif strict and any(change.untested for change in changes):
-            _add(test, "error", "missing", f"ran on the baseline, but skipped: {attempt.message}")
+            add_result(
+                test, "error", "missing", f"ran on the baseline, but skipped: {attempt.message}"
+            )
         else:
-            _add(test, "skipped", "skipped", attempt.message)
+            add_result(test, "skipped", "skipped", attempt.message)
     elif not outcome.passed:
-        _add(test, "error", "incomplete", attempt.message)
+        add_result(test, "error", "incomplete", attempt.message)
     if outcome.passed and outcome.known is not None:
         remarks.append(f"passes, but is listed as a known failure: {outcome.known}")
     if remarks:
         SubElement(test, "system-out").text = printable("\n".join(remarks))
 
 
-def _add(test: Element, tag: str, kind: str, message: str, text: str = "") -> None:
+def add_result(test: Element, tag: str, kind: str, message: str, text: str = "") -> None:
     element = SubElement(test, tag, type=one_line(kind), message=one_line(message, 1000))
     element.text = printable(text[:_TEXT_LIMIT])

@@ -42,27 +42,30 @@ def measure_name(measure: Measure) -> str:
     return measure.name if measure.size is None else f"{measure.name} at {byte_size(measure.size)}"
 
 
+def verdict_in_words(verdict: ChangeVerdict, measure: Measure | None) -> str:
+    words = verdict.replace("-", " ")
+    return _OF_MEMORY.get(verdict, words) if measure and measure.kind is Kind.MEMORY else words
+
+
 def change_in_words(change: Change) -> str:
     """As in "slower +19% (+16..+22)"."""
-    words = change.verdict.replace("-", " ")
-    if change.measure and change.measure.kind is Kind.MEMORY:
-        words = _OF_MEMORY.get(change.verdict, words)
+    words = verdict_in_words(change.verdict, change.measure)
     if change.ratio is not None and math.isfinite(change.ratio):
-        words += f" {_percent(change.ratio)}%"
+        words += f" {percent(change.ratio)}%"
     if change.interval:
-        words += f" ({_percent(change.interval[0])}..{_percent(change.interval[1])})"
+        words += f" ({percent(change.interval[0])}..{percent(change.interval[1])})"
     if change.verdict == ChangeVerdict.INCONCLUSIVE and change.interval:
         more = change.more_repeats
         words += f", {plural(more, 'more repeat')}" if more else ", over 1,000 repeats"
     return f"{words} ({one_line(change.note, 80)})" if change.note else words
 
 
-def _percent(ratio: float) -> str:
-    percent = (ratio - 1) * 100
-    if abs(percent) >= 1e5:
-        return f"{percent:+.0e}"
-    percent = round(percent, 1) + 0.0  # never -0.0
-    return f"{percent:+.0f}" if abs(percent) >= 9.95 else f"{percent:+.1f}"
+def percent(ratio: float) -> str:
+    change = (ratio - 1) * 100
+    if abs(change) >= 1e5:
+        return f"{change:+.0e}"
+    change = round(change, 1) + 0.0  # never -0.0
+    return f"{change:+.0f}" if abs(change) >= 9.95 else f"{change:+.1f}"
 
 
 def failure_text(outcome: Outcome) -> str:

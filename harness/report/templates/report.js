@@ -29,7 +29,8 @@ function setUpFilter(table) {
       const hidden = !wanted || ++found > limit;
       if (row.hidden !== hidden) row.hidden = hidden;
     });
-    count.value = `${found.toLocaleString("en")} of ${rows.length.toLocaleString("en")} cases`;
+    const all = rows.length.toLocaleString("en");
+    count.value = `${found.toLocaleString("en")} of ${all} ${table.dataset.noun}`;
     more.hidden = found <= limit;
     more.textContent = `Show more (${(found - limit).toLocaleString("en")} left)`;
   }
@@ -47,12 +48,47 @@ function setUpFilter(table) {
   update();
 }
 
-function openLinkedFailure() {
+function showLinked() {
   const target = document.getElementById(location.hash.slice(1));
   if (target instanceof HTMLDetailsElement) target.open = true;
+  if (target?.hidden) target.hidden = false;
+  target?.scrollIntoView();
+}
+
+function withUnit(value, unit) {
+  const scales = { s: [1e-6, 1000, "us", "ms", "s"], bytes: [1, 1024, "B", "KiB", "MiB", "GiB"] };
+  const [least, step, ...names] = Object.hasOwn(scales, unit) ? scales[unit] : [1, 1, unit];
+  value /= least;
+  for (; names.length > 1 && value >= step; names.shift()) value /= step;
+  return `${Number(value.toPrecision(3))} ${names[0]}`;
+}
+
+// A trend's values are read back from its path, which spares the page a second copy of them.
+function setUpPointer(table) {
+  const runs = JSON.parse(table.dataset.runs);
+  const pointer = document.getElementById("pointer");
+  table.addEventListener("pointerleave", () => (pointer.hidden = true));
+  table.addEventListener("pointermove", (event) => {
+    const chart = event.target.closest("svg");
+    pointer.hidden = !chart;
+    if (!chart) return;
+    const box = chart.getBoundingClientRect();
+    const share = (event.clientX - box.left) / box.width;
+    const run = Math.max(0, Math.min(Math.floor(share * runs.length), runs.length - 1));
+    const points = chart.querySelector(".values")?.getAttribute("d").match(/\d+ -?\d+/g) ?? [];
+    const height = Number(points.find((point) => point.startsWith(`${run} `))?.split(" ")[1]);
+    const [low, high] = [Number(chart.dataset.low), Number(chart.dataset.high)];
+    const value = high - (height / chart.viewBox.baseVal.height) * (high - low);
+    const known = Math.abs(height) < 9999;
+    pointer.textContent = runs[run] + (known ? `: ${withUnit(value, chart.dataset.unit)}` : "");
+    pointer.hidden = false;
+    pointer.style.left = `${Math.max(0, event.clientX - share * pointer.offsetWidth)}px`;
+    pointer.style.top = `${box.top - pointer.offsetHeight - 2}px`;
+  });
 }
 
 const cases = document.querySelector("#cases table");
 if (cases) setUpFilter(cases);
-addEventListener("hashchange", openLinkedFailure);
-openLinkedFailure();
+if (cases?.dataset.runs) setUpPointer(cases);
+addEventListener("hashchange", showLinked);
+showLinked();
