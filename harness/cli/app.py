@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import importlib
 import io
 import os
 import sys
@@ -13,11 +14,11 @@ from typing import Annotated, Any
 import typer
 
 from harness import __version__, signals
-from harness.cli import compare, doctor, exec, explain, list, report, run, stacks, submit, triage
 from harness.errors import UsageError
 from harness.model.vocabulary import ExitStatus
 from harness.redact import Redactor
 
+_COMMANDS = "run list exec explain compare history triage doctor report submit stacks"
 # How Typer reports Ctrl+C.
 _INTERRUPTED = 130
 
@@ -45,8 +46,8 @@ def _root(
     pass
 
 
-for _command in (run, list, exec, explain, compare, triage, doctor, report, submit, stacks):
-    _command.register(app)
+for _command in _COMMANDS.split():
+    importlib.import_module(f"harness.cli.{_command}").register(app)
 
 
 class _Output(io.FileIO):
