@@ -1,12 +1,13 @@
 """For suites: model presets, the single-process reference, and comparisons with it."""
 
+from harness.training.awkward import QUIRKS, AwkwardTraining
 from harness.training.compare import Comparison, check_close, relative_error
 from harness.training.deepspeed_engine import DeepSpeedTrainer, start_deepspeed, zero_config
 from harness.training.features import require_torch
 from harness.training.files import share_files
 from harness.training.float8 import check_fp8_ran
 from harness.training.fsdp1 import Fsdp1Trainer
-from harness.training.job import Training
+from harness.training.job import OPTIMIZERS, Training
 from harness.training.layouts import shard_blocks, split_blocks
 from harness.training.model import Transformer
 from harness.training.precision import PRECISIONS, Precision
@@ -14,8 +15,11 @@ from harness.training.presets import PRESETS, Preset
 from harness.training.trainer import Batch, Loss, NamedTensors, Section, Trainer, whole
 
 __all__ = [
+    "OPTIMIZERS",
     "PRECISIONS",
     "PRESETS",
+    "QUIRKS",
+    "AwkwardTraining",
     "Batch",
     "Comparison",
     "DeepSpeedTrainer",

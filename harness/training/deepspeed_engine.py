@@ -10,13 +10,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from harness.rank.context import Rank
 from harness.training.job import Training
 from harness.training.trainer import NamedTensors, Trainer, named_parameters
-
-# Fixed, since a dynamic scale starts by skipping steps.
-_FP16_LOSS_SCALE = 1024
 
 
 def start_deepspeed(rank: Rank) -> None:
@@ -54,49 +52,52 @@ def zero_config(job: Training, stage: int, **options: Any) -> dict[str, Any]:
 
 
 class DeepSpeedTrainer(Trainer):
-    """`config` is DeepSpeed's own. Batch sizes and precision come from the job."""
+    """`config` is DeepSpeed's own. Batch sizes and precision come from the job.
 
-    _unscaled: bool | None = None
+    What it leaves out keeps DeepSpeed's default, and the reference clips as the engine does.
+    `model` replaces `job.model()`.
+    """
 
-    def __init__(self, job: Training, config: dict[str, Any]) -> None:
+    def __init__(
+        self, job: Training, config: dict[str, Any], model: nn.Module | None = None
+    ) -> None:
         import deepspeed
 
         start_deepspeed(job.rank)
-        self._loss_scale = _FP16_LOSS_SCALE if job.dtype == torch.float16 else 1
         if job.dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
             job.rank.skip("DeepSpeed has no fp16 on this GPU")
-        defaults = {
-            "train_micro_batch_size_per_gpu": job.preset.batch,
-            "gradient_accumulation_steps": job.microbatches,
-            "bf16": {"enabled": job.dtype == torch.bfloat16},
-            "fp16": {"enabled": job.dtype == torch.float16, "loss_scale": _FP16_LOSS_SCALE},
-            "gradient_clipping": 0.0,  # On by default.
-            # torch's optimizer, where DeepSpeed's own would have to be compiled.
-            "zero_allow_untested_optimizer": True,
-            "zero_force_ds_cpu_optimizer": False,
-        }
-        model: nn.Module = job.model()
-        self.engine, optimizer, _, _ = deepspeed.initialize(
-            model=model, optimizer=job.optimizer(model), config=defaults | config
-        )
+        config = engine_config(job) | config
+        model = job.model() if model is None else model
+        optimizer = None if "optimizer" in config else job.optimizer(model)
+        early: list[bool] = []
+        counter = register_optimizer_step_post_hook(lambda *_: early.append(True))
+        with counter:
+            self.engine, optimizer, _, _ = deepspeed.initialize(
+                model=model,
+                optimizer=optimizer,
+                model_parameters=None if optimizer else job.parameter_groups(model),
+                lr_scheduler=job.scheduler if job.schedule else None,
+                config=config,
+            )
         super().__init__(self.engine, optimizer)
-        self._masters = _masters_without_zero(optimizer)
-        self._rank = job.rank
+        # The `zero_start` cases fail on these. Here they would hide every other bug.
+        self.idle_steps = len(early)
+        if early:
+            job.rank.label("DeepSpeed stepped the optimizer as it started; so did the reference")
+        self.max_norm = config.get("gradient_clipping", self.engine.gradient_clipping())
+        self._is_scaled = config["fp16"]["enabled"]
+        self.skips_overflows = self._is_scaled and not config["fp16"].get("loss_scale")
+
+    @property
+    def loss_scale(self) -> float:
+        """What DeepSpeed will divide the gradients by."""
+        scaler = getattr(self.optimizer, "loss_scale_config", self.optimizer)
+        return float(scaler.cur_scale) if self._is_scaled else 1.0
 
     def backward(self, loss: torch.Tensor, index: int, count: int) -> None:
-        if self._unscaled is None and self._masters and self._loss_scale != 1:
-            loss.register_hook(self._note_scale)
         self.engine.backward(loss)
-        if self._unscaled:
-            self._rank.skip(
-                "this DeepSpeed has a bug in fp16 at stage 0: it divides gradients by the loss "
-                "scale without having scaled the loss"
-            )
         if index + 1 < count:
             self.engine.step()  # Only counts the microbatch.
-
-    def _note_scale(self, gradient: torch.Tensor) -> None:
-        self._unscaled = gradient.item() <= 1
 
     def step(self) -> None:
         self.engine.step()
@@ -105,29 +106,36 @@ class DeepSpeedTrainer(Trainer):
         from deepspeed.utils import safe_get_full_grad
 
         for name, parameter in named_parameters(self.engine.module):
-            gradient = safe_get_full_grad(parameter)
-            yield name, None if gradient is None else gradient.float() / self._loss_scale
+            gradient = safe_get_full_grad(parameter) if parameter.requires_grad else parameter.grad
+            yield name, None if gradient is None else gradient.float() / self.loss_scale
 
     def parameters(self) -> NamedTensors:
+        from deepspeed import zero
         from deepspeed.utils import safe_get_full_fp32_param
 
+        masters = _masters_without_zero(self.optimizer)
         for name, parameter in named_parameters(self.engine.module):
-            master = safe_get_full_fp32_param(parameter)
+            master = safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
             if master is None:
-                master = self._masters.get(parameter, parameter)
+                with zero.GatheredParameters([parameter]):
+                    master = masters.get(parameter, parameter).detach().clone()
             yield name, master.detach()
 
 
-def _masters_without_zero(optimizer: Any) -> dict[torch.Tensor, torch.Tensor]:
-    """The float32 weights of stage 0 in 16 bits, as they were before DeepSpeed touched them.
+def engine_config(job: Training) -> dict[str, Any]:
+    return {
+        "train_micro_batch_size_per_gpu": job.preset.batch,
+        "gradient_accumulation_steps": job.microbatches,
+        "bf16": {"enabled": job.dtype == torch.bfloat16},
+        "fp16": {"enabled": job.dtype == torch.float16},
+        # torch's optimizer, where DeepSpeed's own would have to be compiled.
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
 
-    It allocates the optimizer's state by taking a step with zero gradients. That decays the
-    weights and advances Adam's bias correction, as no other stage does.
-    """
+
+def _masters_without_zero(optimizer: Any) -> dict[torch.Tensor, torch.Tensor]:
+    """The float32 weights of stage 0 in 16 bits, which DeepSpeed's own reader doesn't find."""
     if type(optimizer).__name__ != "FP16_UnfusedOptimizer":
         return {}
-    masters = dict(zip(chain(*optimizer.fp16_groups), chain(*optimizer.fp32_groups), strict=True))
-    for parameter, master in masters.items():
-        master.data.copy_(parameter.data)
-    optimizer.optimizer.state.clear()
-    return masters
+    return dict(zip(chain(*optimizer.fp16_groups), chain(*optimizer.fp32_groups), strict=True))

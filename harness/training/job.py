@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
+import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,12 +19,31 @@ from torch import nn
 from harness.rank.context import Rank
 from harness.rank.outcome import WrongResult
 from harness.training.checker import AgreementChecker, ReferenceChecker
+from harness.training.dropout import switched_off
 from harness.training.metrics import time_steps
 from harness.training.model import Transformer, flops_per_token, next_token_loss, random_text
 from harness.training.precision import precision_named
-from harness.training.presets import Preset, fitting_preset
-from harness.training.reference import MakeOptimizer
-from harness.training.trainer import Batch, Loss, Trainer, move_batch, named_parameters
+from harness.training.presets import Preset, fitting_preset, obstacle_to_gpu_reference
+from harness.training.reference import MakeOptimizer, Schedule
+from harness.training.trainer import (
+    Batch,
+    Loss,
+    Trainer,
+    by_mesh,
+    call_model,
+    move_batch,
+    named_parameters,
+)
+
+#: By name, each given the preset's learning rate.
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    # An epsilon near the size of the gradients keeps Adam somewhat sensitive to their scale.
+    "adamw": functools.partial(torch.optim.AdamW, eps=1e-3, weight_decay=0.1),
+    # Steps this long make stale weights show in the next step's gradients.
+    "sgd": lambda parameters, lr: torch.optim.SGD(parameters, lr=30 * lr, momentum=0.9),
+}
+# A loss scale that halves this often has come down from 2**32 to 1.
+_MOST_OVERFLOWS = 32
 
 
 class Training:
@@ -31,6 +52,8 @@ class Training:
     `data` is this rank's data-parallel group: its members get different batches, and must end with
     the same bits. `build`, `batch`, `loss` and `optimizer` replace the built-in transformer, text,
     cross-entropy and AdamW. `twin` makes a copy of the model round as the parallel one does.
+    `groups` gives a parameter's own optimizer options by its name, `schedule` the factor on the
+    learning rate after each number of steps, and `tolerances` replaces calibrated ones by pattern.
     """
 
     def __init__(
@@ -43,10 +66,13 @@ class Training:
         microbatches: int = 1,
         min_layers: int = 1,
         build: Callable[[Preset], nn.Module] = Transformer,
-        batch: Callable[[Preset, torch.Generator], Batch] = random_text,
+        batch: Callable[[Preset, torch.Generator], Any] = random_text,
         loss: Loss = next_token_loss,
-        optimizer: MakeOptimizer | None = None,
+        optimizer: MakeOptimizer | str | None = None,
         twin: Callable[[nn.Module], nn.Module] | None = None,
+        groups: Callable[[str], Mapping[str, Any]] | None = None,
+        schedule: Schedule | None = None,
+        tolerances: Mapping[str, float] | None = None,
     ) -> None:
         if microbatches < 1:
             raise ValueError(f"a step needs at least 1 microbatch, not {microbatches}")
@@ -57,11 +83,11 @@ class Training:
         preset = fitting_preset(rank, model)
         self.preset = replace(preset, layers=max(preset.layers, min_layers))
         self._build, self._batch, self._loss = build, batch, loss
-        # An epsilon near the size of the gradients keeps Adam sensitive to their scale.
-        self._make_optimizer = optimizer or functools.partial(
-            torch.optim.AdamW, lr=preset.learning_rate, eps=1e-3, weight_decay=0.1
-        )
+        self._make_optimizer = _optimizer_maker(optimizer or "adamw", preset)
+        self._groups, self.schedule = groups, schedule
         self._steps, self._last_loss = 0, math.nan
+        self._modules: list[Mapping[str, nn.Module]] = []
+        self._random: list[str] | None = [] if build is Transformer else None
 
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         self._initial: nn.Module | None = self._new_model(rank.seed)
@@ -69,8 +95,19 @@ class Training:
         #: The shape of each parameter before it is sharded.
         self.shapes = {name: p.shape for name, p in named_parameters(self._initial)}
         self._is_built_in = isinstance(self._initial, Transformer)
-        self._checker: AgreementChecker
-        if self.preset.has_reference:
+        self._signature = inspect.signature(self._initial.forward)
+        self._checker = self._agreement = AgreementChecker(rank, self._initial)
+        self.split_data(data)
+        obstacle = None
+        if not self.preset.has_reference:
+            parameters = sum(shape.numel() for shape in self.shapes.values())
+            obstacle = obstacle_to_gpu_reference(rank, parameters, self._shards * microbatches)
+            rank.label(
+                f"no reference, as {obstacle}: checked for finite values and agreement"
+                if obstacle
+                else "reference on the GPU, in float32, for the first step"
+            )
+        if obstacle is None:
             self._checker = ReferenceChecker(
                 rank,
                 self._initial,
@@ -78,17 +115,19 @@ class Training:
                 loss=loss,
                 optimizer=self._make_optimizer,
                 twin=twin,
+                grouped=self.parameter_groups,
+                schedule=schedule,
+                tolerances=tolerances,
+                device=None if self.preset.has_reference else rank.device,
             )
-        else:
-            rank.label("no reference: checked for finite values and agreement between ranks")
-            self._checker = AgreementChecker(rank, self._initial)
-        self.split_data(data)
+            self._checker.worst = self._agreement.worst
+            self.split_data(data)
 
     def split_data(self, group: dist.ProcessGroup | None) -> None:
         """Change the data-parallel group, when the layout changes. None means all ranks."""
         replicas = dist.get_process_group_ranks(group or dist.group.WORLD)
         self._shard, self._shards = replicas.index(self.rank.index), len(replicas)
-        self._checker.replicas = replicas
+        self._checker.replicas = self._agreement.replicas = replicas
 
     def model(self) -> Any:
         """The model in float32 on this rank's device, the same on every rank.
@@ -98,21 +137,34 @@ class Training:
         model, self._initial = self._initial, None
         if model is None:
             model = self._new_model(self.rank.seed + 1)
+        self._modules.append(weakref.WeakValueDictionary(model.named_modules()))
         return model.to(self.rank.device)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         """The optimizer that the reference uses. Call it once the parameters are sharded."""
-        # A GPU's multi-tensor kernels take neither DTensors with plain tensors, nor two meshes.
-        groups = defaultdict(list)
-        for parameter in model.parameters():
+        return self._make_optimizer(self.parameter_groups(model))
+
+    def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        """The parameters that train, as an optimizer takes them."""
+        alike = defaultdict(list)
+        for name, parameter in named_parameters(model):
             if parameter.requires_grad:
-                groups[getattr(parameter, "device_mesh", None)].append(parameter)
-        return self._make_optimizer([{"params": group} for group in groups.values()])
+                alike[tuple(self._groups(name).items()) if self._groups else ()].append(parameter)
+        return [
+            {"params": group, **dict(options)}
+            for options, parameters in alike.items()
+            for group in by_mesh(parameters)
+        ]
+
+    def scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
+        """The learning rate's scheduler, if there is a `schedule`."""
+        return self.schedule and torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule)
 
     def run(self, trainer: Trainer | nn.Module, steps: int = 3) -> None:
         """Check some steps, then time some more."""
         if isinstance(trainer, nn.Module):
-            trainer = Trainer(trainer, self.optimizer(trainer))
+            optimizer = self.optimizer(trainer)
+            trainer = Trainer(trainer, optimizer, scheduler=self.scheduler(optimizer))
         self.check(trainer, steps)
         self._measure(trainer)
 
@@ -120,34 +172,113 @@ class Training:
         """Train on from the last step, checking the loss, gradients and parameters of each."""
         if steps < 1:
             raise ValueError(f"a check needs at least 1 step, not {steps}")
-        rank = self.rank
-        for _ in range(steps):
-            losses = trainer.forward_backward(self._next_batches(), self.loss, rank.phase)
-            when = f"step {self._steps}"
-            rank.phase("check")
-            self._checker.after_backward(when, losses, trainer.gradients(), self._whole_step)
-            with rank.phase("optimizer"):
-                trainer.step()
-            self._checker.after_update(when, trainer.parameters())
-        self._last_loss = losses.mean().item()
+        if self._steps == 0 and isinstance(self._checker, ReferenceChecker):
+            for _ in range(trainer.idle_steps):
+                self._checker.optimizer.step_idly()
+        with switched_off(self._random_modules()):
+            for _ in range(steps):
+                self._check_step(trainer)
+                if not self.preset.has_reference:
+                    self._checker = self._agreement
+
+    def check_overflow(self, trainer: Trainer, module: nn.Module) -> None:
+        """Check that all ranks skip a step in which one number on one rank overflows.
+
+        It is in the gradient of `module`'s first output, on the last rank.
+        """
+
+        def spoiled(gradient: torch.Tensor) -> torch.Tensor:
+            gradient = gradient.clone(memory_format=torch.contiguous_format)
+            gradient.view(-1)[0] = math.inf
+            return gradient
+
+        def spoil_once(_: nn.Module, inputs: Any, output: torch.Tensor) -> None:
+            hook.remove()
+            if self._shard == self._shards - 1:
+                output.register_hook(spoiled)
+
+        hook = module.register_forward_hook(spoil_once)
+        trainer.forward_backward(self._next_batches(), self.loss, self.rank.phase)
+        self._check_skipped(trainer)
 
     def check_restored(self, trainer: Trainer) -> None:
         """Check that the parameters are, bit for bit, those of the last checked step."""
-        if not isinstance(self._checker, ReferenceChecker):
-            raise ValueError(f"the {self.preset.name} model keeps no copy to compare; use small")
         self.rank.phase("check")
-        self._checker.unchanged(f"restored after step {self._steps}", trainer.parameters())
+        self._reference().unchanged(f"restored after step {self._steps}", trainer.parameters())
+
+    def check_exported(self, state: Mapping[str, torch.Tensor] | None) -> None:
+        """Check a whole model's state dictionary in the same way. Only rank 0 needs to have one."""
+        self.rank.phase("check")
+        self._reference().exported(f"exported after step {self._steps}", state)
+
+    def record_errors(self) -> None:
+        """Record the last loss, and the worst errors so far. `run` does."""
+        self.rank.record("loss", self._last_loss)
+        for name, error in self._checker.worst.items():
+            self.rank.record(name, error)
+        if isinstance(self._checker, ReferenceChecker):
+            self.rank.record("tolerance_used", self._checker.tolerance_used)
+            if count := len(self._checker.mere_noise):
+                self.rank.label(f"{count} of the gradients were no larger than their rounding")
 
     def sample_batch(self) -> Batch:
         """A microbatch on this rank's device, for a pass that is no part of the training."""
         return move_batch(self._batches_of([self._shard])[0], self.rank.device, self.dtype)
 
-    def loss(self, output: Any, targets: torch.Tensor) -> torch.Tensor:
+    def loss(self, output: Any, targets: Any) -> torch.Tensor:
         # Float32 would pass every looser check, so mixed precision could be off unnoticed.
         if self._is_built_in and output.dtype != self.dtype:
             message = f"step {self._steps}: the logits are {output.dtype}, not {self.dtype}"
             raise WrongResult(message, culprits=[])
         return self._loss(output, targets)
+
+    def _check_step(self, trainer: Trainer) -> None:
+        rank = self.rank
+        for chances in reversed(range(_MOST_OVERFLOWS)):
+            losses = trainer.forward_backward(self._next_batches(), self.loss, rank.phase)
+            rank.phase("check")
+            if not (chances and trainer.skips_overflows and self._overflowed(trainer, losses)):
+                break
+            rank.label("skipped steps while the loss scale came down")
+            self._check_skipped(trainer)
+        when = f"step {self._steps}"
+        self._checker.after_backward(when, losses, trainer.gradients(), self._whole_step)
+        with rank.phase("optimizer"):
+            trainer.step()
+        self._checker.after_update(
+            when, trainer.parameters(), trainer.max_norm, trainer.gradient_norm
+        )
+        self._last_loss = losses.mean().item()
+
+    def _overflowed(self, trainer: Trainer, losses: torch.Tensor) -> bool:
+        """Whether some gradient is not finite though every loss is, which a scale can explain."""
+        finite = [g.isfinite().all() for _, g in trainer.gradients() if g is not None]
+        flags = torch.tensor([all(finite), all(losses.isfinite())], dtype=torch.int32)
+        flags = flags.to(self.rank.device)
+        dist.all_reduce(flags, dist.ReduceOp.MIN)
+        return flags.tolist() == [0, 1]
+
+    def _check_skipped(self, trainer: Trainer) -> None:
+        self.rank.phase("optimizer")
+        trainer.step()
+        self.rank.phase("check")
+        if isinstance(self._checker, ReferenceChecker):
+            when = f"step {self._steps}, which overflowed and must change nothing"
+            self._checker.unchanged(when, trainer.parameters())
+
+    def _reference(self) -> ReferenceChecker:
+        if not isinstance(self._checker, ReferenceChecker):
+            raise ValueError(f"the {self.preset.name} model keeps no copy to compare; use small")
+        return self._checker
+
+    def _random_modules(self) -> list[nn.Module]:
+        if self._random is None and isinstance(self._checker, ReferenceChecker):
+            self.rank.phase("check")
+            self._random = self._checker.stop_dropout(self._batches_of([0])[0][0])
+            if self._random:
+                self.rank.label("dropout off in the checked steps")
+        names = self._random or ()
+        return [made[name] for made in self._modules for name in names if name in made]
 
     def _new_model(self, seed: int) -> nn.Module:
         torch.manual_seed(seed)
@@ -171,8 +302,18 @@ class Training:
         for shard in shards:
             seed = zlib.crc32(f"{self.rank.seed} {self._steps} {shard}".encode())
             generator = torch.Generator().manual_seed(seed)
-            batches += [self._batch(self.preset, generator) for _ in range(self.microbatches)]
+            batches += [self._microbatch(generator, index) for index in range(self.microbatches)]
         return batches
+
+    def _microbatch(self, generator: torch.Generator, index: int) -> Batch:
+        batch = self._batch(self.preset, generator)
+        inputs, targets = (batch, None) if isinstance(batch, Mapping) else batch
+        try:
+            call_model(self._signature.bind, inputs)
+        except TypeError:  # The model takes the dictionary or the tuple whole.
+            if isinstance(inputs, (Mapping, tuple)) and len(self._signature.parameters) == 1:
+                inputs = (inputs,)
+        return inputs, targets
 
     def _whole_step(self) -> tuple[list[Batch], slice]:
         first = self._shard * self.microbatches
@@ -180,10 +321,7 @@ class Training:
 
     def _measure(self, trainer: Trainer) -> None:
         rank = self.rank
-        rank.record("loss", self._last_loss)
-        for name, error in self._checker.worst.items():
-            rank.record(name, error)
-
+        self.record_errors()
         rank.phase("timing")
         # The checked steps have warmed up all but the allocator, which the checks disturb.
         warmup, count = (2, 20) if rank.profile == "bench" else (0, 3)
@@ -201,3 +339,11 @@ class Training:
         # Steps that run back to back can race in ways that checked ones don't.
         rank.phase("check")
         self._checker.agree(f"step {self._steps}", losses, "parameter", trainer.parameters())
+
+
+def _optimizer_maker(optimizer: MakeOptimizer | str, preset: Preset) -> MakeOptimizer:
+    if not isinstance(optimizer, str):
+        return optimizer
+    if optimizer not in OPTIMIZERS:
+        raise ValueError(f"unknown optimizer {optimizer!r}; choose from {', '.join(OPTIMIZERS)}")
+    return functools.partial(OPTIMIZERS[optimizer], lr=preset.learning_rate)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -30,7 +33,6 @@ class Attention(nn.Module):
         super().__init__()
         width = preset.width
         self.head_width, self.fused_qkv = preset.head_width, fused_qkv
-        # No biases: the key's has a gradient of zero, and noise can't be compared with zero.
         if fused_qkv:
             self.qkv = nn.Linear(width, 3 * width, bias=False)
         else:
@@ -75,10 +77,29 @@ def random_text(preset: Preset, generator: torch.Generator) -> tuple[torch.Tenso
     return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
 
 
-def next_token_loss(output: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    logits = getattr(output, "logits", output)  # Hugging Face models wrap theirs.
+def next_token_loss(output: Any, targets: torch.Tensor | None) -> torch.Tensor:
+    """Cross-entropy or, with no targets, the loss that the model worked out from its labels."""
+    if targets is None:
+        return _part(output, "loss")
+    logits = _part(output, "logits")
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+    return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
+
+
+def _part(output: Any, name: str) -> torch.Tensor:
+    """Models wrap their result in a dictionary or an object, or put it first in a tuple."""
+    if isinstance(output, Mapping):
+        output = output.get(name)
+    output = getattr(output, name, output)
+    if isinstance(output, (tuple, list)):
+        # Hugging Face puts the loss before the logits, when it has one.
+        tensors = [part for part in output if isinstance(part, torch.Tensor)]
+        output = next((part for part in tensors if (part.ndim == 0) == (name == "loss")), None)
+    if not isinstance(output, torch.Tensor) or (output.ndim == 0) != (name == "loss"):
+        raise ValueError(
+            f"the model's output has no {name}; give Training a loss=lambda output, targets: ..."
+        )
+    return output
 
 
 def flops_per_token(model: nn.Module, preset: Preset) -> int:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
 from harness.rank.context import Rank
+
+_MOST_MICROBATCHES = 32
+# Models, Adam's state, gradients found, expected and perturbed, and the run's own offloaded state.
+_HOST_COPIES = 14
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Preset:
 
     @property
     def has_reference(self) -> bool:
-        """Whether every rank can afford to train it again in float64 on a CPU."""
+        """Whether every rank can afford to check every step in float64 on a CPU."""
         return self.gibibytes == 0
 
 
@@ -63,9 +68,29 @@ def fitting_preset(rank: Rank, name: str) -> Preset:
     return fitting
 
 
+def obstacle_to_gpu_reference(rank: Rank, parameters: int, microbatches: int) -> str | None:
+    """Why a model that is too large for a CPU can't be trained again on each rank's GPU.
+
+    The GPU has room wherever the preset fits, since the run's activations are gone by then.
+    """
+    if rank.device.type != "cuda":
+        return "it needs a GPU"
+    if microbatches > _MOST_MICROBATCHES:
+        return f"each rank would repeat {microbatches} microbatches"
+    needed = _HOST_COPIES * 4 * parameters / 2**30
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / rank.local_world_size
+    if needed > _smallest(rank, int(host)) / 2**30:
+        return f"each rank would need {needed:.0f} GiB of host memory"
+    return None
+
+
 def _smallest_gpu_gibibytes(rank: Rank) -> float:
     sharing = math.ceil(rank.local_world_size / torch.cuda.device_count())
     memory = torch.cuda.get_device_properties(rank.device).total_memory // sharing
-    smallest = torch.tensor(memory, device=rank.device)
+    return _smallest(rank, memory) / 2**30
+
+
+def _smallest(rank: Rank, value: int) -> float:
+    smallest = torch.tensor(value, device=rank.device)
     dist.all_reduce(smallest, dist.ReduceOp.MIN)
-    return smallest.item() / 2**30
+    return smallest.item()

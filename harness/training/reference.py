@@ -2,62 +2,114 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from harness.training.trainer import Batch, Loss, move_batch, named_parameters
+from harness.training.trainer import Batch, Loss, call_model, move_batch, named_parameters
 
 Tensors = dict[str, torch.Tensor]
 MakeOptimizer = Callable[[Iterable], torch.optim.Optimizer]
+#: Gives the factor on the learning rate, after this many steps.
+Schedule = Callable[[int], float]
+
+CPU = torch.device("cpu")
+
+
+class Evaluation(NamedTuple):
+    """A step's loss for each microbatch, and the mean gradient of each parameter that was used."""
+
+    losses: torch.Tensor
+    gradients: Tensors
 
 
 class ReferenceModel:
-    """Gives the losses and the mean gradient of a step, one microbatch at a time."""
+    """Evaluates a step one microbatch at a time. `dtype` is that of its inputs.
 
-    def __init__(self, model: nn.Module, loss: Loss, dtype: torch.dtype) -> None:
-        self._model, self._loss, self._dtype = model, loss, dtype
-        self._parameters = dict(named_parameters(model))
-        self._device = next(model.parameters()).device
+    With a `device`, the model is there only while it works, and all else stays on the host.
+    """
+
+    def __init__(
+        self, model: nn.Module, loss: Loss, dtype: torch.dtype, device: torch.device | None = None
+    ) -> None:
+        self.model, self._loss, self.dtype = model, loss, dtype
+        self._home = next(model.parameters()).device
+        self.device = device or self._home
 
     def evaluate(
-        self, weights: Mapping[str, torch.Tensor], batches: Sequence[Batch]
-    ) -> tuple[torch.Tensor, Tensors]:
+        self,
+        weights: Iterable[tuple[str, torch.Tensor]],
+        batches: Sequence[Batch],
+        during_forward: AbstractContextManager[object] = contextlib.nullcontext(),  # noqa: B008
+    ) -> Evaluation:
+        if self.device != self._home:
+            self.model.to(self.device)
+        parameters = dict(named_parameters(self.model))
         with torch.no_grad():
-            for name, parameter in self._parameters.items():
-                parameter.copy_(weights[name])
-        trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
-        totals = {name: torch.zeros_like(p, dtype=torch.float64) for name, p in trained.items()}
+            for name, weight in weights:
+                parameters[name].copy_(weight)
+        summed_in = torch.promote_types(self.dtype, torch.float32)
+        totals: Tensors = {}
         losses = []
         for batch in batches:
-            inputs, targets = move_batch(batch, self._device, self._dtype)
-            loss = self._loss(self._model(inputs), targets)
-            gradients = torch.autograd.grad(loss, list(trained.values()))
-            for total, gradient in zip(totals.values(), gradients, strict=True):
-                total += gradient
-            losses.append(loss.detach())
-        return torch.stack(losses), {name: total / len(batches) for name, total in totals.items()}
+            inputs, targets = move_batch(batch, self.device, self.dtype)
+            self.model.zero_grad()
+            with during_forward:
+                output = call_model(self.model, inputs)
+            loss = self._loss(output, targets)
+            loss.backward()
+            losses.append(loss.detach().cpu())
+            for name, parameter in parameters.items():
+                if parameter.grad is not None:
+                    gradient = parameter.grad.to_dense().to(CPU, summed_in)
+                    totals[name] = totals[name].add_(gradient) if name in totals else gradient
+        self.model.zero_grad()
+        if self.device != self._home:
+            self.model.to(self._home)
+        return Evaluation(torch.stack(losses), {n: t.div_(len(batches)) for n, t in totals.items()})
 
 
 class ReferenceOptimizer:
-    """Steps float64 weights with the gradients that the ranks computed, once those are checked.
+    """Steps its own weights with the gradients that the ranks computed, once those are checked.
 
     With gradients of its own, rounding would grow from step to step, and a bf16 run's update
     could be checked only to about half its size.
     """
 
-    def __init__(self, model: nn.Module, make: MakeOptimizer) -> None:
-        self.weights = dict(named_parameters(in_float64(model)))
-        self._optimizer = make([p for p in self.weights.values() if p.requires_grad])
+    def __init__(
+        self,
+        model: nn.Module,
+        make: Callable[[nn.Module], torch.optim.Optimizer],
+        schedule: Schedule | None,
+        dtype: torch.dtype,
+    ) -> None:
+        model = copy_on_cpu(model, dtype)
+        self.weights = dict(named_parameters(model))
+        self._optimizer = make(model)
+        self._scheduler = schedule and torch.optim.lr_scheduler.LambdaLR(self._optimizer, schedule)
 
-    def step(self, gradients: Mapping[str, torch.Tensor]) -> None:
+    def step(self, gradients: Mapping[str, torch.Tensor], factor: float = 1.0) -> None:
+        self._apply(
+            {name: g.to(self.weights[name].dtype) * factor for name, g in gradients.items()}
+        )
+        if self._scheduler:
+            self._scheduler.step()
+
+    def step_idly(self) -> None:
+        self._apply({n: torch.zeros_like(w) for n, w in self.weights.items() if w.requires_grad})
+
+    def _apply(self, gradients: Tensors) -> None:
         for name, gradient in gradients.items():
-            self.weights[name].grad = gradient.double()
+            self.weights[name].grad = gradient
         self._optimizer.step()
+        self._optimizer.zero_grad()
 
 
-def in_float64(model: nn.Module) -> nn.Module:
-    """A copy on the CPU, so that a bad GPU library can't agree with itself."""
-    return copy.deepcopy(model).to("cpu", torch.float64)
+def copy_on_cpu(model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+    """On the CPU, so that a bad GPU library can't agree with itself."""
+    return copy.deepcopy(model).to(CPU, dtype)

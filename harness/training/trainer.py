@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
-Batch = tuple[torch.Tensor, torch.Tensor]
-Loss = Callable[[Any, torch.Tensor], torch.Tensor]
+#: Inputs and targets. Inputs are a tensor, or the model's arguments in a tuple or a dictionary.
+Batch = tuple[Any, Any]
+Loss = Callable[[Any, Any], torch.Tensor]
 Section = Callable[[str], AbstractContextManager[object]]
 NamedTensors = Iterator[tuple[str, torch.Tensor | None]]
 
@@ -20,11 +24,30 @@ _WRAPPERS = {"module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_o
 class Trainer:
     """Plain PyTorch training, which suits DDP, FSDP2 and DTensor. Override what differs."""
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self.model, self.optimizer = model, optimizer
+    #: The norm that `step` clips gradients to. The reference then does the same.
+    max_norm: float | None = None
+    #: The norm that the last step found before it clipped, if it reports one.
+    gradient_norm: float | None = None
+    #: Whether `step` leaves out the update when the gradients overflow, as a loss scaler does.
+    skips_overflows = False
+    #: Steps with zero gradients that the library took as it started. The reference takes them too.
+    idle_steps = 0
+    _scheduler: Any = None
 
-    def forward(self, inputs: torch.Tensor) -> Any:
-        return self.model(inputs)
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        max_norm: float | None = None,
+        scheduler: Any = None,
+    ) -> None:
+        self.model, self.optimizer, self._scheduler = model, optimizer, scheduler
+        if max_norm is not None:
+            self.max_norm = max_norm
+
+    def forward(self, inputs: Any) -> Any:
+        return call_model(self.model, inputs)
 
     def backward(self, loss: torch.Tensor, index: int, count: int) -> None:
         """Add the gradient of microbatch `index` of `count` to the mean."""
@@ -44,8 +67,22 @@ class Trainer:
         return torch.stack(losses)
 
     def step(self) -> None:
+        if self.max_norm:
+            self.gradient_norm = self.clip_gradients(self.max_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        if self._scheduler is not None:
+            self._scheduler.step()
+
+    def clip_gradients(self, max_norm: float) -> float:
+        """Return the norm that they had."""
+        groups = by_mesh(p for p in self.model.parameters() if p.grad is not None)
+        if len(groups) == 1:
+            return _number(nn.utils.clip_grad_norm_(groups[0], max_norm))
+        norm = math.hypot(*(_number(nn.utils.clip_grad_norm_(g, math.inf)) for g in groups))
+        for parameter in chain(*groups):
+            parameter.grad.mul_(clipping_factor(norm, max_norm))
+        return norm
 
     def gradients(self) -> NamedTensors:
         """Every gradient whole, by its name in the plain model. One at a time, to spare memory."""
@@ -58,10 +95,36 @@ class Trainer:
             yield name, whole(parameter)
 
 
+def call_model(model: Callable[..., Any], inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
+
+
+def clipping_factor(norm: float, max_norm: float) -> float:
+    return min(1.0, max_norm / (norm + 1e-6))
+
+
+def by_mesh(parameters: Iterable[nn.Parameter]) -> list[list[Any]]:
+    """Multi-tensor kernels take neither DTensors with plain tensors, nor two meshes."""
+    groups = defaultdict(list)
+    for parameter in parameters:
+        groups[getattr(parameter, "device_mesh", None)].append(parameter)
+    return list(groups.values())
+
+
+def _number(tensor: Any) -> float:
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).item()
+
+
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     """Parameters by the names that they had before the model was wrapped."""
     for name, parameter in model.named_parameters():
-        yield ".".join(part for part in name.split(".") if part not in _WRAPPERS), parameter
+        yield plain_name(name), parameter
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def whole(tensor: Any) -> torch.Tensor | None:
@@ -77,8 +140,13 @@ def whole(tensor: Any) -> torch.Tensor | None:
     return getattr(tensor, "_tensor", tensor)
 
 
-def move_batch(batch: Batch, device: torch.device, dtype: torch.dtype) -> Batch:
-    inputs, targets = (
-        part.to(device, dtype if part.is_floating_point() else None) for part in batch
-    )
-    return inputs, targets
+def move_batch(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Every tensor in it, however deep. Those of floating point also take the type."""
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, dtype if batch.is_floating_point() else None)
+    if isinstance(batch, Mapping):
+        return {key: move_batch(part, device, dtype) for key, part in batch.items()}
+    if isinstance(batch, (tuple, list)):
+        parts = [move_batch(part, device, dtype) for part in batch]
+        return getattr(batch, "_make", type(batch))(parts)
+    return batch
