@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from harness.diagnosis.faults import blame_launcher
+from harness.diagnosis.learning import reviewed
 from harness.diagnosis.live import diagnose
 from harness.diagnosis.signatures import live_advice
 from harness.model.causes import Cause
@@ -96,7 +97,7 @@ def _judge_unready(unready: Unready, stack: Stack) -> Diagnosis:
 
 
 def _judge_ran(ran: Ran, stack: Stack) -> Diagnosis:
-    diagnosis = diagnose(ran.case)
+    diagnosis = reviewed(diagnose(ran.case), ran.case.ranks)
     mismatch = check_loaded(stack, {rank.evidence.rank: rank.loaded for rank in ran.ranks})
     if mismatch and diagnosis.status == Status.FAILED:
         diagnosis = replace(diagnosis, details=[*diagnosis.details, mismatch.message])

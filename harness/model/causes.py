@@ -270,6 +270,15 @@ class Cause(Word):
             "torch.autograd.set_detect_anomaly(True) finds the first operation that goes wrong.",
         ],
     )
+    REPLICA_DRIFT = (
+        "replica-drift",
+        [
+            "Look for a learning rate, a schedule, a skipped step or a change to the weights that "
+            "depends on the rank, and for a forward pass that goes around the data-parallel "
+            "wrapper.",
+            "If the code is the same on every rank, run `rankcheck doctor` on the culprit's node.",
+        ],
+    )
     USER_ERROR = (
         "user-error",
         [

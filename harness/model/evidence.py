@@ -9,6 +9,7 @@ from typing import Any
 from harness.model.causes import Cause
 from harness.model.hardware import GpuEvents
 from harness.model.launchers import Launcher
+from harness.model.learning import Learning
 from harness.model.orders import Task, Turn
 from harness.model.records import Metric
 from harness.model.specs import Case
@@ -114,6 +115,7 @@ class RankEvidence:
     groups: list[Group] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)  # recent ones, oldest first
     gpu_events: GpuEvents | None = None  # None when the driver said nothing
+    learning: Learning | None = None  # from the hooks in a user's job
 
 
 @dataclass(frozen=True, slots=True)
@@ -271,3 +273,7 @@ class Diagnosis:
     message: str = ""
     details: list[str] = field(default_factory=list)
     next: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # These two go to the ranks' own records.
+    stragglers: list[int] = field(default_factory=list)
+    delays: dict[int, float] = field(default_factory=dict)

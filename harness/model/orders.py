@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from harness.model.learning import Hooks
 from harness.model.specs import Case, Stack
 from harness.model.vocabulary import Backend
 
@@ -32,6 +33,7 @@ class Settings:
     profile: str = "quick"
     seed: int = 0
     trace: bool = False
+    hooks: Hooks = field(default_factory=Hooks)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Task:
     exclusive: bool = False  # nothing else runs on its nodes
     # For each of `hosts`, which of its GPUs, counted from 0. It needs `exclusive`.
     slots: tuple[tuple[int, ...], ...] = ()
-    settings: Settings = Settings()
+    settings: Settings = field(default_factory=Settings)
     reuse: bool = False  # its ranks may run other cases too
     company: tuple[Case, ...] = ()  # which they then go on to, for as long as they see fit
 
@@ -92,7 +94,7 @@ class Order:
     master_address: str
     master_port: int
     timeout: float
-    settings: Settings = Settings()
+    settings: Settings = field(default_factory=Settings)
     company: tuple[Case, ...] = ()
 
     @property

@@ -42,6 +42,7 @@ class Metric:
     value: float
     samples: list[float] = field(default_factory=list)
     size: int | None = None  # bytes, in a sweep over message sizes
+    steps: list[int] | None = None  # of each sample, where they are a job's curve
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class RankResult:
     log: str | None = None  # relative to the run directory
     timeline: list[tuple[str, float]] = field(default_factory=list)  # phase, seconds into the case
     stack: str = ""  # where the rank was when the case failed
+    straggler: bool = False  # the other ranks of a job kept waiting for it
+    delay: float | None = None  # seconds a step that it cost the job; None if not measured
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,10 @@ class Attempt:
     backend_class: str | None = None  # torch's class for the default group
     symptoms: list[str] = field(default_factory=list)  # all that went wrong, a line for each
     bugs: list[str] = field(default_factory=list)  # known ones, if they explain every symptom
+    warnings: list[str] = field(default_factory=list)  # what is amiss, and fails nothing
+    unseeded: list[str] = field(default_factory=list)  # generators that a job used with no seed
+    # Of what chance may decide in a job: its seed, weights, batches and draws.
+    digests: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Attempt:
@@ -157,6 +164,7 @@ class Policy:
     time_threshold: float = 0.05
     memory_threshold: float = 0.05
     strict: bool = False  # bugs that no release fixes fail the run too
+    thresholds: dict[str, float] = field(default_factory=dict)  # by a metric's name
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from harness.model.learning import Hooks
 from harness.model.orders import ClusterOptions, Settings
 from harness.model.records import from_json
 from harness.model.specs import Case
@@ -39,15 +40,18 @@ class Request:
     directory: str = field(default_factory=os.getcwd)  # what relative paths start from
     budget: float | None = None  # under --repeat auto, the minutes for rounds beyond `repeat`
     tags: list[str] = field(default_factory=list)
+    hooks: Hooks = field(default_factory=Hooks)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Request:
         cluster = from_json(ClusterOptions, dict(data.get("cluster", {})))
-        return from_json(cls, data | {"cluster": cluster})
+        hooks = from_json(Hooks, dict(data.get("hooks", {})))
+        return from_json(cls, data | {"cluster": cluster, "hooks": hooks})
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.stall, self.timeout, self.profile, self.seed, self.trace)
+        hooks = replace(self.hooks, seed=self.seed)
+        return Settings(self.stall, self.timeout, self.profile, self.seed, self.trace, hooks)
 
     @property
     def timed(self) -> bool:
@@ -107,6 +111,7 @@ def rerun_command(request: Request, case: Case, stack: str, before: Sequence[Cas
     words = [word for name, value in options if value is not None for word in (name, str(value))]
     words += ["--strict"] if request.strict and request.script is None else []
     words += ["--share-gpu"] if cluster.share_gpu else []
+    words += request.hooks.words()
     if request.script is not None:
         return shlex.join([*program(), "exec", *words, request.script, *request.arguments])
     return shlex.join(

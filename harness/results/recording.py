@@ -21,6 +21,7 @@ from harness.model.evidence import (
 )
 from harness.model.launchers import Launcher
 from harness.model.records import Attempt, RankResult, StackOnNode
+from harness.results import curves
 from harness.stacks.proof import as_asked
 
 # These differ from case to case, and would drown the differences between stacks.
@@ -32,6 +33,7 @@ _PER_CASE_SETTINGS = (
     "TORCHINDUCTOR_CACHE_DIR",
 )
 _OPERATIONS_SAVED = 40
+_PER_RANK = ("stragglers", "delays")
 
 
 def attempt_of(
@@ -44,6 +46,9 @@ def attempt_of(
     labels = ["shared GPU"] * ran.shared_gpus + [label for rank in ranks for label in rank.labels]
     labels += hardware_labels(ran.case) + company_labels(launch.in_company)
     start = ran.nodes[0].start if ran.nodes else None
+    slowed = task.settings.trace or task.settings.hooks.diverge
+    learned = {r.evidence.rank: r.evidence.learning for r in ranks if r.evidence.learning}
+    judged = {name: value for name, value in vars(diagnosis).items() if name not in _PER_RANK}
     return Attempt(
         case=task.case.id,
         suite=task.case.suite,
@@ -53,7 +58,7 @@ def attempt_of(
         nodes=launch.nodes or task.case.nodes or len(task.hosts),
         backend=ran.case.backend,
         params=task.case.params,
-        **vars(diagnosis),
+        **judged,
         labels=list(dict.fromkeys(labels)),
         rerun=rerun,
         evidence=folder,
@@ -65,7 +70,7 @@ def attempt_of(
         seconds=launch.seconds,
         start=start,
         exclusive=launch.exclusive,
-        comparable=not (ran.shared_gpus or task.settings.trace or start == Launcher.REUSE),
+        comparable=not (ran.shared_gpus or slowed or start == Launcher.REUSE),
         torch=versions.get("torch"),
         cuda=versions.get("cuda"),
         nccl=versions.get("nccl"),
@@ -81,10 +86,14 @@ def attempt_of(
                 log=f"{folder}/rank{rank.evidence.rank}.log",
                 timeline=rank.timeline,
                 stack=rank.evidence.stack,
+                straggler=rank.evidence.rank in diagnosis.stragglers,
+                delay=diagnosis.delays.get(rank.evidence.rank),
             )
             for rank in ranks
         ],
-        metrics=[metric for rank in ranks for metric in rank.metrics],
+        metrics=[metric for rank in ranks for metric in rank.metrics] + curves.metrics(learned),
+        unseeded=sorted({name for seen in learned.values() for name in seen.unseeded}),
+        digests=curves.digests(learned),
     )
 
 
@@ -98,6 +107,9 @@ def files_of(launch: LaunchEvidence) -> Iterator[tuple[str, str | CaseEvidence]]
             for rank in node.ranks:
                 for suffix, text in rank.files.items():
                     yield f"rank{rank.evidence.rank}.{suffix}", text
+                if (seen := rank.evidence.learning) and seen.fingerprints:
+                    text = json.dumps(seen.fingerprints, default=vars, separators=(",", ":"))
+                    yield curves.fingerprints_file(rank.evidence.rank), text
             if node.launcher:
                 yield f"launcher-of-rank{node.ranks[0].evidence.rank}.log", node.launcher.log
         yield "evidence.json", _without_logs(result.case)
@@ -108,7 +120,9 @@ def _without_logs(case: CaseEvidence) -> CaseEvidence:
         unfinished = [operation for operation in rank.operations if not operation.finished]
         finished = [operation for operation in rank.operations if operation.finished]
         kept = finished[-_OPERATIONS_SAVED:] + unfinished[:_OPERATIONS_SAVED]
-        return replace(rank, log="", operations=kept)
+        # Curves are in the attempt's record, and fingerprints in files of their own.
+        learning = rank.learning and replace(rank.learning, curves={}, fingerprints=None)
+        return replace(rank, log="", operations=kept, learning=learning)
 
     launchers = [replace(launcher, log="") for launcher in case.launchers]
     return replace(case, ranks=[shortened(rank) for rank in case.ranks], launchers=launchers)

@@ -1,0 +1,76 @@
+"""Finds the ranks of a job that come late to its collectives.
+
+Every rank's step takes equally long, so the late rank is the one that waits least. Only lengths
+of time are compared, so the nodes' clocks need not agree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import median, median_high, median_low
+
+from harness.model.learning import Learning, Stage, Timing
+
+_WARM_UP = 2
+_FEWEST_STEPS = 5
+# A straggler is late by all three: seconds, a share of a rank's own work, a share of the step.
+_LEAST_SECONDS, _OF_OWN_WORK, _OF_STEP = 0.004, 0.1, 0.03
+_OF_STEPS = 0.8  # in which it is late by half of that
+_STAGES = {
+    Stage.DATA: "outside the model, as in loading data",
+    Stage.FORWARD: "in forward",
+    Stage.BACKWARD: "in backward",
+    Stage.OPTIMIZER: "in the optimizer",
+}
+
+
+@dataclass(frozen=True)
+class Lateness:
+    delay: float  # seconds a step
+    warning: str | None  # for a straggler
+
+
+def lateness(peers: Mapping[int, Learning]) -> dict[int, Lateness]:
+    """By rank, among ranks that have the same work to do. Empty if too few steps were timed."""
+    timed = {rank: {t.step: t for t in seen.timings} for rank, seen in peers.items()}
+    steps = sorted(set.intersection(*map(set, timed.values())) - set(range(_WARM_UP + 1)))
+    if len(peers) < 2 or len(steps) < _FEWEST_STEPS:
+        return {}
+    by_step = [[timings[step] for timings in timed.values()] for step in steps]
+    usual = [median_low(map(_work, row)) for row in by_step]
+    waits = [median_high(t.waited for t in row) for row in by_step]
+    seconds = median(row[0].seconds for row in by_step)
+    least = max(_LEAST_SECONDS, _OF_OWN_WORK * median(usual), _OF_STEP * seconds)
+    found = {}
+    for rank, timings in timed.items():
+        late = [_work(timings[step]) - work for step, work in zip(steps, usual, strict=True)]
+        # It costs the job only as much as the others wait.
+        delay = max(min(median(late), median(waits)), 0.0)
+        warning = None
+        if delay >= least and sum(by > least / 2 for by in late) >= _OF_STEPS * len(steps):
+            warning = (
+                f"rank {rank} is a straggler: it comes {delay * 1000:,.0f} ms late to collectives "
+                f"in a step of {seconds * 1000:,.0f} ms, and spends that time {_where(rank, peers)}"
+            )
+        found[rank] = Lateness(delay, warning)
+    return found
+
+
+def _work(timing: Timing) -> float:
+    return sum(timing.own.values())
+
+
+def _where(rank: int, peers: Mapping[int, Learning]) -> str:
+    own, others = peers[rank], [seen for other, seen in peers.items() if other != rank]
+
+    def spent(seen: Learning, stage: Stage) -> float:
+        return median(timing.own.get(stage, 0.0) for timing in seen.timings)
+
+    stage = max(Stage, key=lambda s: spent(own, s) - median_low(spent(o, s) for o in others))
+    excess = {
+        line: share - median_low(other.lines.get(line, 0.0) for other in others)
+        for line, share in own.lines.items()
+    }
+    line = max(excess, key=excess.__getitem__, default=None)
+    return _STAGES[stage] + (f", most of all at {line}" if line and excess[line] > _OF_STEP else "")
