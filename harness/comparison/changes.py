@@ -11,8 +11,10 @@ from typing import NamedTuple
 from harness.comparison import statistics
 from harness.comparison.measures import SETUP, Kind, Measure, is_derived
 from harness.comparison.sides import Outcome, Pair
+from harness.diagnosis.symptoms import fails_in_a_new_way
 from harness.model.records import Policy
-from harness.model.vocabulary import CaseStatus, ChangeVerdict
+from harness.model.vocabulary import CaseStatus, ChangeVerdict, Status
+from harness.results.policy import is_tolerated
 
 #: The `metric` of a change in how the case ended.
 STATUS = "status"
@@ -83,7 +85,7 @@ def _of_case(pair: Pair, case: str, policy: Policy) -> Iterator[Change | _Cost]:
     old, new = pair.baseline.outcomes.get(case), pair.candidate.outcomes.get(case)
     blank = Change(case=case, stack=pair.candidate.label, baseline=pair.baseline.label)
     if new and new.failing:
-        yield _failing(blank, old, new)
+        yield _failing(blank, old, new, policy)
     elif change := _not_failing(blank, old, new):
         yield change
     if not (old and new and old.launches and new.launches):
@@ -113,10 +115,11 @@ def _of_case(pair: Pair, case: str, policy: Policy) -> Iterator[Change | _Cost]:
                 yield from _grown_from_nothing(change, *costs)
 
 
-def _failing(blank: Change, old: Outcome | None, new: Outcome) -> Change:
+def _failing(blank: Change, old: Outcome | None, new: Outcome, policy: Policy) -> Change:
     was_failing = old is not None and old.failing
     tally = old.tally if old else (0, 0)
-    worse = statistics.more_often(tally, new.tally)
+    new_way = bool(old and was_failing and fails_in_a_new_way(old.attempts, new.attempts))
+    worse = new_way or statistics.more_often(tally, new.tally)
     notes = [new.origin] if new.imported else []
     if new.status == CaseStatus.FLAKY:
         verdict = ChangeVerdict.FLAKY
@@ -130,9 +133,15 @@ def _failing(blank: Change, old: Outcome | None, new: Outcome) -> Change:
         notes.append(f"{before} on the baseline")
     if old and was_failing and old.telling.failure != new.telling.failure:
         notes.append(f"was {old.telling.failure}")
+    elif new_way:
+        notes.append("in another way than on the baseline")
+    notes += [f"bug {bug}" for bug in new.telling.bugs]
     if new.known is not None:
         return replace(blank, verdict=verdict, note=f"known: {new.known}")
-    return replace(blank, verdict=verdict, note="; ".join(filter(None, notes)), fails=worse)
+    failures = (attempt for attempt in new.attempts if attempt.status == Status.FAILED)
+    baseline_passed = before == CaseStatus.PASSED
+    fails = worse and not all(is_tolerated(policy, a, baseline_passed) for a in failures)
+    return replace(blank, verdict=verdict, note="; ".join(filter(None, notes)), fails=fails)
 
 
 def _not_failing(blank: Change, old: Outcome | None, new: Outcome | None) -> Change | None:

@@ -145,7 +145,9 @@ def sides_of(run: Run) -> list[Side]:
     position = {case["id"]: index for index, case in enumerate(manifest.cases)}
 
     def outcome(attempts: list[Attempt]) -> Outcome:
-        known = known_failure(manifest.policy, attempts[0])
+        failures = [attempt for attempt in attempts if attempt.status == Status.FAILED]
+        entries = [known_failure(manifest.policy, attempt) for attempt in failures or attempts[:1]]
+        known = entries[0] if all(entries) else None
         required = is_required(manifest.policy, attempts[0])
         imported = manifest.profile == NCCL_TESTS
         return Outcome(attempts, known.reason if known else None, required, imported)

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.diagnosis.known_bugs import known_bugs
 from harness.errors import UsageError, unknown
 from harness.model.records import KnownFailure, Policy
 from harness.model.specs import Stack
@@ -127,11 +128,15 @@ def _selection(value: Value) -> str:
 
 
 def _known_failure(item: Value, families: dict[str, list[Stack]]) -> KnownFailure:
-    fields = item.mapping(_KNOWN_FAILURE, ("case", "reason", "stacks"))
-    for key in ("case", "reason"):
+    fields = item.mapping(_KNOWN_FAILURE, ("case", "bug", "reason", "stacks"))
+    for key in ("reason",) if "bug" in fields else ("case", "reason"):
         if key not in fields:
             raise item.error(f"a known failure needs a {key}, as in {_KNOWN_FAILURE}.")
-    case, reason = _selection(fields["case"]), fields["reason"].text(_KNOWN_FAILURE)
+    case = _selection(fields["case"]) if "case" in fields else "*"
+    reason = fields["reason"].text(_KNOWN_FAILURE)
+    bug = fields["bug"].text("bug: DeepSpeed#7948") if "bug" in fields else None
+    if bug is not None and bug not in known_bugs():
+        raise fields["bug"].error(unknown("bug", bug, known_bugs()))
     stacks: list[str] = []
     if listed := fields.get("stacks"):
         named = families | {stack.name: [stack] for made in families.values() for stack in made}
@@ -142,4 +147,4 @@ def _known_failure(item: Value, families: dict[str, list[Stack]]) -> KnownFailur
             stacks += [stack.name for stack in named[name] if stack.name not in stacks]
         if not stacks:
             raise listed.error("'stacks' is empty. Name some, or remove it to mean every stack.")
-    return KnownFailure(case=case, reason=reason, stacks=stacks)
+    return KnownFailure(case=case, reason=reason, stacks=stacks, bug=bug)
