@@ -77,7 +77,8 @@ def find_changes(pairs: list[Pair], policy: Policy) -> list[Change]:
         policy.memory_threshold if cost.kind is Kind.MEMORY else policy.time_threshold
         for cost in costs
     ]
-    judgements = iter(statistics.judge([cost.estimate for cost in costs], thresholds))
+    peeked = any(pair.alternated and pair.candidate.run.manifest.auto_repeat for pair in pairs)
+    judgements = iter(statistics.judge([cost.estimate for cost in costs], thresholds, peeked))
     return [_judged(item, next(judgements)) if isinstance(item, _Cost) else item for item in found]
 
 
