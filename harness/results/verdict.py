@@ -99,6 +99,8 @@ def verdict_of(
     unexcused = counts[Status.FAILED] - len(excused)
     failures = [f"{unexcused} failed"] * bool(unexcused) + regressions
     notes += _bug_notes(counted)
+    warnings = dict.fromkeys((a.case, a.stack, text) for a in counted for text in a.warnings)
+    notes += ["warning: {} on {}: {}".format(*warning) for warning in warnings]
     if failures and not cut_short:
         status = ExitStatus.FAILED
     else:
@@ -109,6 +111,7 @@ def verdict_of(
     parts = [f"{tally or 'no cases'} on {manifest.backend}", *explained[:_REASONS_IN_A_SUMMARY]]
     if lost:
         parts.append(f"a node was lost under {plural(len(lost), 'launch')}")
+    parts += [plural(len(warnings), "warning")] * bool(warnings)
     parts += _bugs_named(manifest, counted)
     if excused:
         parts.append(

@@ -141,3 +141,11 @@ def test_a_late_gap_spoils_a_pass_and_leaves_a_failure(before, after):
     name = ExitStatus(after).name.lower()
     assert found == Verdict(name, after, "seen; a gap", {"failed": 1}, ["why", "a gap"])
     assert verdict_of_a_search(ExitStatus(before), "", []).status == ExitStatus(before).name.lower()
+
+
+def test_a_warning_is_said_once_and_fails_nothing():
+    manifest = manifest_of(["a"], repeat=2)
+    launches = [replace(attempt("a", f"passed:{n}", n), warnings=["flat loss"]) for n in (1, 2)]
+    found = verdict_of(manifest, launches)
+    assert (found.exit_status, found.summary) == (0, "2 passed on gloo; 1 warning")
+    assert found.notes == ["warning: a on s: flat loss"]
