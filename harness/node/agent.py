@@ -25,6 +25,7 @@ from harness.node.janitor import Janitor
 from harness.node.launch import Launch
 from harness.node.servers import StackServers
 from harness.redact import Redactor
+from harness.stacks.packages import packages_of
 from harness.stacks.prepare import prepare
 
 _GUARD_SECONDS = 0.05
@@ -121,7 +122,8 @@ class NodeAgent:
         added = self._added[_key(order.stack, order.backend)] | variables.sharing_variables(
             order, 0
         )
-        return self._cleaned(replace(launch.finish(), added=added, cpu=self._cpu), order.stack)
+        report = replace(launch.finish(), added=added, cpu=self._cpu)
+        return replace(self._cleaned(report, order.stack), packages=packages_of(report.ranks))
 
     def abandon(self, key: str) -> None:
         if listener := self._listeners.pop(key, None):
