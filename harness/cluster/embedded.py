@@ -59,7 +59,9 @@ def embedded_ray() -> Iterator[dict[str, str]]:
     try:
         with _variables(private):
             import ray
+            from ray._raylet import AuthenticationTokenLoader
 
+            AuthenticationTokenLoader.instance().reset_cache()  # of an earlier Ray in this process
             try:
                 # Python finds `pip install --user` packages through the home directory.
                 home = {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(directory)}

@@ -5,13 +5,14 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import harness
 from harness.cli.app import exit_status
-from tests.support.cli import leftovers, rankcheck
+from tests.support.cli import REPOSITORY, leftovers, rankcheck
 
 SUITE = """
 import json, os
@@ -186,3 +187,17 @@ def test_bad_input_gets_one_message_and_leaves_nothing(
     (line,) = "".join(capfd.readouterr()).splitlines()
     assert message in line
     assert not (tmp_path / "reports").exists()
+
+
+@pytest.mark.slow
+def test_a_program_that_imported_ray_first_can_start_two_private_ones():
+    program = """
+import ray
+from harness.cluster.embedded import embedded_ray
+
+for _ in range(2):
+    with embedded_ray():
+        print(ray.nodes()[0]["NodeManagerAddress"], ray.get(ray.remote(lambda: "works").remote()))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=REPOSITORY, text=True)
+    assert printed.splitlines() == ["127.0.0.1 works"] * 2
