@@ -9,17 +9,22 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from harness.comparison import statistics
+from harness.comparison.curves import curves_of, gap_between, left_to_chance, unlike_starts
+from harness.comparison.divergence import Divergence
 from harness.comparison.measures import SETUP, Kind, Measure, is_derived
 from harness.comparison.sides import Outcome, Pair
 from harness.diagnosis.symptoms import fails_in_a_new_way
+from harness.model.learning import GRAD_NORM, LOSS
 from harness.model.records import Policy
 from harness.model.vocabulary import CaseStatus, ChangeVerdict, Status
 from harness.results.policy import is_tolerated
 
-#: The `metric` of a change in how the case ended.
-STATUS = "status"
+#: The `metric` of a change in how the case ended, and of one that --diverge found.
+STATUS, TENSORS = "status", "tensors"
 UNREMARKABLE = (ChangeVerdict.SAME, ChangeVerdict.INCONCLUSIVE)
 DRIFT = 1e-3
+#: How far a job's curve may leave the baseline's. Only `loss` fails by it.
+CURVE_THRESHOLD = 0.02
 ERROR_GROWTH = 4
 # Errors below this are float32 rounding, whose growth means nothing.
 ROUNDING = 1e-6
@@ -52,6 +57,10 @@ class Change:
         return None if self.unit is None else Measure(self.metric, self.unit, self.size)
 
     @property
+    def not_finite(self) -> bool:
+        return self.verdict == ChangeVerdict.DRIFT and self.fails and self.after != self.after
+
+    @property
     def minor(self) -> bool:
         """Unsettled start-up times, which are noisy, and memory that barely moved in one launch."""
         if self.verdict not in UNREMARKABLE:
@@ -74,12 +83,18 @@ def find_changes(pairs: list[Pair], policy: Policy) -> list[Change]:
     found = [item for pair in pairs for case in pair.cases for item in _of_case(pair, case, policy)]
     costs = [item for item in found if isinstance(item, _Cost)]
     thresholds = [
-        policy.memory_threshold if cost.kind is Kind.MEMORY else policy.time_threshold
+        policy.thresholds.get(cost.change.metric)
+        or (policy.memory_threshold if cost.kind is Kind.MEMORY else policy.time_threshold)
         for cost in costs
     ]
     peeked = any(pair.alternated and pair.candidate.run.manifest.auto_repeat for pair in pairs)
     judgements = iter(statistics.judge([cost.estimate for cost in costs], thresholds, peeked))
     return [_judged(item, next(judgements)) if isinstance(item, _Cost) else item for item in found]
+
+
+def divergence_change(found: Divergence) -> Change:
+    change = Change(found.case, found.stack, found.baseline, TENSORS, ChangeVerdict.DRIFT)
+    return replace(change, unit="", note=f"step {found.step}, {found.what}", fails=True)
 
 
 def _of_case(pair: Pair, case: str, policy: Policy) -> Iterator[Change | _Cost]:
@@ -106,8 +121,7 @@ def _of_case(pair: Pair, case: str, policy: Policy) -> Iterator[Change | _Cost]:
         elif collapse := _collapse(change, measure, old.values(measure), new.values(measure)):
             yield collapse
         elif measure.kind is Kind.NUMBER:
-            if _drifted(measure, old.values(measure), new.values(measure)):
-                yield replace(change, verdict=ChangeVerdict.DRIFT, ratio=_ratio(change))
+            yield from _of_number(change, measure, old, new, policy.thresholds.get(name))
         elif not derived:
             costs = old.fair_values(measure), new.fair_values(measure)
             if estimate := _estimate(measure, *costs, paired=pair.alternated):
@@ -175,14 +189,49 @@ def _collapse(
     return replace(change, verdict=verdict, ratio=_ratio(change), note=note, fails=True)
 
 
-def _drifted(measure: Measure, old: list[float], new: list[float]) -> bool:
+def _of_number(
+    change: Change, measure: Measure, old: Outcome, new: Outcome, threshold: float | None
+) -> Iterator[Change]:
+    """`threshold` is the matrix file's for this metric."""
+    curves = curves_of(old, measure.name), curves_of(new, measure.name)
+    judged = threshold is not None or (measure.name == LOSS and all(curves))
+    if chance := left_to_chance(old, new):
+        yield from [replace(change, note=f"not seeded: {chance}")] * judged
+        return
+    if not all(curves):
+        values = old.values(measure), new.values(measure)
+        fails = threshold is not None and _drifted(measure, *values, threshold)
+        if fails or _drifted(measure, *values):
+            yield replace(change, verdict=ChangeVerdict.DRIFT, ratio=_ratio(change), fails=fails)
+        return
+    gap = gap_between(*curves, CURVE_THRESHOLD if threshold is None else threshold)
+    if gap is None:
+        yield replace(
+            change, verdict=ChangeVerdict.MISSING, note="no step in common", untested=judged
+        )
+    elif gap.leaves and (judged or measure.name != GRAD_NORM):
+        note = f"leaves the baseline's at step {gap.step}: {gap.after:.4g} against {gap.before:.4g}"
+        if unlike := unlike_starts(old, new):
+            note += f"; it starts from other {' and '.join(unlike)}"
+        yield replace(
+            change, verdict=ChangeVerdict.DRIFT, ratio=_ratio(change), note=note, fails=judged
+        )
+    elif judged:
+        note = f"within {gap.share:.2%} at every step"
+        yield replace(change, verdict=ChangeVerdict.SAME, ratio=_ratio(change), note=note)
+
+
+def _drifted(
+    measure: Measure, old: list[float], new: list[float], threshold: float | None = None
+) -> bool:
     """Whether every launch on one side lies clearly beyond every launch on the other."""
     if any(map(math.isnan, old)):
         return not any(map(math.isnan, new))
     if measure.is_error:
-        return min(new) > max(ERROR_GROWTH * max(old), ROUNDING)
+        growth = ERROR_GROWTH if threshold is None else 1 + threshold
+        return min(new) > max(growth * max(old), ROUNDING)
     gap = max(min(new) - max(old), min(old) - max(new))
-    return gap > DRIFT * max(map(abs, old))
+    return gap > (DRIFT if threshold is None else threshold) * max(map(abs, old))
 
 
 def _ratio(change: Change) -> float | None:

@@ -6,37 +6,47 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from harness.comparison.changes import Change, find_changes
+from harness.comparison.changes import TENSORS, Change, divergence_change, find_changes
+from harness.comparison.curves import curves_of
 from harness.comparison.differences import Difference, find_differences, unlike_conditions
+from harness.comparison.divergence import Divergence, Likeness, Tensors, compare_tensors
+from harness.comparison.measures import STEP, Kind
 from harness.comparison.nccl_tests import load_nccl_tests
-from harness.comparison.sides import Pair, Pairing, Side, between, within
+from harness.comparison.sides import Outcome, Pair, Pairing, Side, between, within
 from harness.comparison.slow_nodes import Fault, SlowNodes, Survey, survey
-from harness.errors import UsageError
+from harness.errors import UsageError, unknown
 from harness.model.records import Policy
 from harness.model.vocabulary import CaseStatus, ChangeVerdict, ExitStatus, Status
 from harness.results import store
 from harness.results.tables import Run, load_run
+from harness.text import plural
 
 RunLike = Run | str | os.PathLike[str]
 
 _GRAVEST_FIRST = list(ChangeVerdict)
+_LIKENESSES = {
+    Likeness.DIVERGED: "diverged",
+    Likeness.UNKNOWN: "with no tensors to compare",
+    Likeness.ROUNDING: "within rounding",
+    Likeness.IDENTICAL: "bit-identical",
+}
+
+
+def _is_number(change: Change) -> bool:
+    return change.measure is not None and change.measure.kind is Kind.NUMBER
 
 
 def gravity(change: Change) -> tuple[bool, bool, int, float]:
     """A sort key that puts first what most needs attention."""
     size = abs(math.log(change.ratio)) if change.ratio and change.ratio > 0 else 0.0
     return not change.fails, not change.untested, _GRAVEST_FIRST.index(change.verdict), -size
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 @dataclass(repr=False)
@@ -46,6 +56,7 @@ class Comparison:
     changes: list[Change]
     differences: list[Difference]
     unfinished: list[str]  # the runs that ought to have a verdict, and have none
+    tensors: list[Tensors] = field(default_factory=list)  # for runs made with --diverge
 
     def __repr__(self) -> str:
         return f"Comparison({self.summary!r})"
@@ -124,6 +135,10 @@ class Comparison:
         """How many nodes and pairs of nodes were compared, where there is only one stack."""
         return 0 if self.pairs else sum(item.places for item in self._surveys.values())
 
+    @property
+    def divergences(self) -> list[Divergence]:
+        return [item.divergence for item in self.tensors if item.divergence]
+
     @cached_property
     def exit_status(self) -> ExitStatus:
         if self.slow_nodes or any(change.fails for change in self.changes):
@@ -131,6 +146,7 @@ class Comparison:
         if self.surveyed:
             return ExitStatus[self._launch_status.name]
         untested = any(change.untested for change in self.changes)
+        untested |= any(item.likeness == Likeness.UNKNOWN for item in self.tensors)
         gaps = self.unfinished or self.damaged or self.pairing.dropped
         if untested or gaps or not self.compared:
             return ExitStatus.INCOMPLETE
@@ -152,7 +168,15 @@ class Comparison:
         counted = [
             (n := count(v.NEW_FAILURE, lambda c: c.fails), plural(n, "new failure")),
             (n := count(v.SLOWER), plural(n, "regression")),
-            (n := count(v.DRIFT, lambda c: c.fails), f"{n:,} with values no longer finite"),
+            (n := count(v.DRIFT, lambda c: c.not_finite), f"{n:,} with values no longer finite"),
+            (
+                n := count(v.DRIFT, lambda c: c.fails and not c.not_finite and c.metric != TENSORS),
+                f"{n:,} with {self._drifting()} beyond the threshold",
+            ),
+            *(
+                (n := sum(item.likeness == word for item in self.tensors), f"{n:,} {phrase}")
+                for word, phrase in _LIKENESSES.items()
+            ),
             (len(self.slow_nodes), self._slow_nodes_named()),
             (n := count(v.FLAKY), f"{n:,} flaky"),
             (n := count(v.MISSING, lambda c: c.measure is None), f"{n:,} missing"),
@@ -164,9 +188,11 @@ class Comparison:
             (n := count(v.FIXED), f"{n:,} fixed"),
             (n := count(v.FASTER), f"{n:,} improved"),
             (
-                n := count(v.INCONCLUSIVE, lambda c: not c.minor),
+                n := count(v.INCONCLUSIVE, lambda c: not (c.minor or _is_number(c))),
                 f"{n:,} inconclusive in speed or memory",
             ),
+            (n := count(v.INCONCLUSIVE, _is_number), f"{n:,} not seeded, so learning not judged"),
+            (n := len(self._untimed), f"{n:,} with speed not judged"),
         ]
         phrases = [phrase for number, phrase in counted if number]
         if self.exit_status == ExitStatus.PASSED and not (count(v.NEW_FAILURE) or count(v.FLAKY)):
@@ -197,6 +223,7 @@ class Comparison:
                     f"of {', '.join(table.outcomes)}. Make one with: rankcheck run collectives "
                     "--profile bench --ranks N"
                 )
+        found += self._doubts_about_jobs()
         for side in self.sides if self.pairs or self.surveyed else []:
             if side.imported:
                 found += (side.run.verdict or {}).get("notes", [])
@@ -215,7 +242,7 @@ class Comparison:
         return list(self._notes()) if self.pairs else []
 
     def to_json(self) -> dict[str, Any]:
-        def strict(change: Change) -> dict[str, Any]:
+        def strict(change: Change | Divergence) -> dict[str, Any]:
             return {
                 name: None if isinstance(value, float) and not math.isfinite(value) else value
                 for name, value in vars(change).items()
@@ -227,7 +254,9 @@ class Comparison:
             "stacks": [side.label for side in self.sides],
             "time_threshold": self.policy.time_threshold,
             "memory_threshold": self.policy.memory_threshold,
+            "thresholds": self.policy.thresholds,
             "changes": [strict(change) for change in self.changes],
+            "divergences": [strict(item) for item in self.divergences],
             "slow_nodes": [asdict(fault) for fault in self.slow_nodes],
             "differences": [asdict(difference) for difference in self.differences],
             "warnings": self.warnings,
@@ -264,7 +293,61 @@ class Comparison:
         tables = (self.sides[0].run.verdict or {}).get("summary", "")
         return f"{found}, of {self.surveyed:,} pairs or nodes measured; {tables}"
 
+    def _drifting(self) -> str:
+        moved = (c.metric for c in self.changes if c.verdict == ChangeVerdict.DRIFT and c.fails)
+        return " or ".join([name for name in dict.fromkeys(moved) if name != TENSORS][:3])
+
+    @cached_property
+    def _jobs(self) -> list[tuple[Pair, str, Outcome, Outcome]]:
+        """Users' own jobs that passed on both sides."""
+        both = [
+            (pair, case, old, new)
+            for pair in self.pairs
+            for case, old in pair.baseline.outcomes.items()
+            if old.launches and (new := pair.candidate.outcomes.get(case)) and new.launches
+        ]
+        cases = (case for side in self.sides for case in side.run.manifest.cases)
+        scripts = {case["id"] for case in cases if case.get("function", "") is None}
+        return [item for item in both if item[1] in scripts or item[2].telling.digests]
+
+    @cached_property
+    def _untimed(self) -> list[str]:
+        """Jobs whose speed has no verdict, not even an inconclusive one."""
+        return [
+            case
+            for pair, case, _, _ in self._jobs
+            if not any(change.measure == STEP for change in self.changes_of(case, pair))
+        ]
+
+    def _doubts_about_jobs(self) -> Iterator[str]:
+        for change in self.changes:
+            if change.verdict == ChangeVerdict.INCONCLUSIVE and _is_number(change):
+                yield (
+                    f"{change.case} is {change.note}, so its {change.metric} can't be compared. "
+                    "Seed it, or pass --diverge, which does."
+                )
+        for pair, case, old, new in self._jobs:
+            before, after = (max(map(max, curves_of(o, STEP.name)), default=0) for o in (old, new))
+            if not (before or after):
+                yield f"{case} made no optimizer step, so its learning and speed weren't judged."
+            elif before != after:
+                yield (
+                    f"{case} made {plural(after, 'step')} on {pair.candidate.label}, and "
+                    f"{before:,} on {pair.baseline.label}."
+                )
+        recorded = {
+            m.name for side in self.sides for o in side.outcomes.values() for m in o.measures
+        }
+        for name in self.policy.thresholds if self.pairs and recorded else ():
+            if name not in recorded:
+                known = sorted({*recorded, "time", "memory"})
+                yield f"A threshold judged nothing: {unknown('metric', name, known)}"
+
     def _notes(self) -> Iterator[str]:
+        yield from (item.sentence for item in self.tensors)
+        if self.tensors and self._untimed:
+            yield "Fingerprints slow a job, so speed and memory aren't judged under --diverge."
+            return
         outcomes = [(case, side.outcomes.get(case)) for side in self.sides for case in self.cases]
         if shared := {case for case, o in outcomes if o and o.headline and not o.undisturbed}:
             yield (
@@ -319,4 +402,7 @@ def compare(
     # A run compares its own stacks on the way to its verdict, so it can't have one yet.
     own = other is None and isinstance(run, Run)
     unfinished = [str(item.path) for item in runs if item.verdict is None and not own]
-    return Comparison(pairing, policy, find_changes(pairing.pairs, policy), differences, unfinished)
+    tensors = compare_tensors(pairing.pairs)
+    changes = [divergence_change(item.divergence) for item in tensors if item.divergence]
+    changes += find_changes(pairing.pairs, policy)
+    return Comparison(pairing, policy, changes, differences, unfinished, tensors)

@@ -96,6 +96,7 @@ class Fingerprints:
     tensors: list[list[str]]  # [role, module]
     rows: Curve  # of each step's rows, in the order in which the step made them
     epsilon: float  # of the coarsest precision that the job computed in
+    pipelined: bool = False
 
 
 @dataclass(frozen=True)

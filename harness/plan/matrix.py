@@ -51,7 +51,7 @@ def _matrix(root: Value, folder: Path) -> Matrix:
         return sections[key].mapping(f"{key}: {example}", allowed) if key in sections else {}
 
     parameters = mapped("parameters", "{ranks: [2, 4]}")
-    thresholds = mapped("thresholds", "{time: 5%}", ("time", "memory"))
+    thresholds = mapped("thresholds", "{time: 5%, loss: 2%}")
     shares = {name: _share(value) for name, value in thresholds.items()}
     return Matrix(
         stacks=[stack for family in families.values() for stack in family],
@@ -60,8 +60,9 @@ def _matrix(root: Value, folder: Path) -> Matrix:
         policy=Policy(
             required=[_selection(item) for item in listed("required")],
             known_failures=[_known_failure(item, families) for item in listed("known_failures")],
-            time_threshold=shares.get("time", Policy().time_threshold),
-            memory_threshold=shares.get("memory", Policy().memory_threshold),
+            time_threshold=shares.pop("time", Policy().time_threshold),
+            memory_threshold=shares.pop("memory", Policy().memory_threshold),
+            thresholds=shares,
         ),
     )
 

@@ -12,13 +12,24 @@ from typing import Any
 from markupsafe import Markup
 
 from harness.comparison.compare import Comparison
+from harness.comparison.curves import Points, curve_of
 from harness.comparison.measures import PEAK_MEMORY, STEP, Measure
 from harness.comparison.sides import Outcome
-from harness.report.text import byte_size, number, one_line, quantity
+from harness.model.learning import GRAD_NORM, LOSS
+from harness.report.text import byte_size, number, quantity
+from harness.text import one_line
 
 MOST_CHARTS = 28
 MOST_BARS = 24
 _WIDTH = 440
+_MOST_POINTS = 256
+# A curve's title, and the unit in which it is drawn.
+_CURVES = {
+    LOSS: ("loss", 1.0),
+    GRAD_NORM: ("gradient norm", 1.0),
+    STEP.name: ("step time, ms", 1e-3),
+    PEAK_MEMORY.name: ("peak memory, MiB", 2.0**20),
+}
 _SHARED = "Other cases shared these nodes, so take the times as a rough guide."
 
 
@@ -42,13 +53,15 @@ def bandwidth_charts(comparison: Comparison) -> list[Chart]:
 
 
 def training_charts(comparison: Comparison) -> list[Chart]:
-    """Step time and peak memory over each suite's parameters, for each number of ranks."""
+    """Jobs' curves; then step time and peak memory over each suite's parameters and ranks."""
+    charts = []
     families: dict[tuple[str, int], list[list[Outcome | None]]] = defaultdict(list)
     for case in comparison.cases:
         outcomes = [side.outcomes.get(case) for side in comparison.sides]
-        if timed := next((item for item in outcomes if item and STEP in item.measures), None):
+        if curves := _curve_charts(case, outcomes, [side.label for side in comparison.sides]):
+            charts += curves
+        elif timed := next((item for item in outcomes if item and STEP in item.measures), None):
             families[case.partition("[")[0], timed.telling.ranks].append(outcomes)
-    charts = []
     per_chart = max(MOST_BARS // len(comparison.sides), 1)
     stacks = [side.label for side in comparison.sides]
     for (name, ranks), family in families.items():
@@ -62,6 +75,47 @@ def training_charts(comparison: Comparison) -> list[Chart]:
                     caption = _caption([o for row in part for o in row]) if measure == STEP else ""
                     charts.append(Chart(f"{name}, ranks={ranks}: {what}", draw, caption))
     return charts
+
+
+def _curve_charts(case: str, outcomes: list[Outcome | None], stacks: list[str]) -> list[Chart]:
+    """A line for each stack, of one launch, which may have failed."""
+    launches = [outcome.telling if outcome else None for outcome in outcomes]
+    names = {m.name: None for launch in launches if launch for m in launch.metrics if m.steps}
+    charts = []
+    for name in [*filter(names.__contains__, _CURVES), *(n for n in names if n not in _CURVES)]:
+        title, unit = _CURVES.get(name, (name, 1.0))
+        curves = [curve_of(launch, name) if launch else {} for launch in launches]
+        # The first step's time would flatten the rest.
+        first = 2 if name == STEP.name and max(map(len, curves)) > 2 else 1
+        lines = [
+            {step: y / unit for step, y in curve.items() if step >= first and math.isfinite(y)}
+            for curve in curves
+        ]
+        if any(lines):
+            draw = partial(_draw_curves, stacks, lines, "step" if name in _CURVES else "match")
+            charts.append(Chart(one_line(f"{case}: {title}"), draw))
+    return charts
+
+
+def _draw_curves(stacks: list[str], lines: list[Points], counted: str) -> Markup:
+    longest = max(map(len, lines))
+    chart = _new_chart("XY", height=220, x_title=counted, show_dots=longest <= 40, dots_size=2)
+    last = max(step for line in lines for step in line)
+    chart.x_labels = [*range(0, last + 1, max(_round_number(last / 6), 1))]
+    chart.xrange = 0, last
+    for stack, line in zip(stacks, lines, strict=True):
+        kept = list(line.items())[:: -math.ceil(longest / _MOST_POINTS)][::-1]
+        points = [
+            {"value": (x, y), "tooltip": one_line(f"{stack}: {number(y)} at {counted} {x:,}")}
+            for x, y in kept
+        ]
+        chart.add("", points)
+    return _inline(chart)
+
+
+def _round_number(least: float) -> int:
+    power = 10 ** math.floor(math.log10(least))
+    return int(next(n * power for n in (1, 2, 5, 10) if n * power >= least))
 
 
 def _caption(outcomes: list[Outcome | None]) -> str:

@@ -19,6 +19,7 @@ import gc
 import job
 import torch._dynamo
 import torch.distributed.fsdp
+import torch.distributed.tensor.parallel
 
 from harness.model.learning import Hooks
 from harness.rank.hooks import install
@@ -43,6 +44,7 @@ def run_rank(folder, words, rank, ranks):
     except BaseException:
         traceback.print_exc()
         status = 1
+    (directory / "status").write_text(str(status))
     os._exit(status)
 
 

@@ -85,10 +85,11 @@ class Fingerprinter:
         short = [[*row[:3], *(float(f"{x:.8g}") for x in row[3:])] for row in rows.values()]
         self._rows.add(step, short)  # type: ignore[union-attr]
 
-    def result(self) -> Fingerprints | None:
+    def result(self, pipelined: bool) -> Fingerprints | None:
         if self._rows is None:
             return None
-        return Fingerprints([list(key) for key in self._indexes], self._rows.curve(), self._epsilon)
+        names: list[list[str]] = [list(key) for key in self._indexes]
+        return Fingerprints(names, self._rows.curve(), self._epsilon, pipelined)
 
 
 def _norm(flat: Tensor) -> Tensor:

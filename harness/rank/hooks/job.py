@@ -315,7 +315,7 @@ class Job:
             "draws": self._draws,
             "timings": list(self.clock.timings),
             "lines": self.clock.lines(),
-            "fingerprints": self._prints and self._prints.result(),
+            "fingerprints": self._prints and self._prints.result(self.pipelined),
         }
         if self._with_others and not self._uneven:
             fields |= {"settings": self._settings.curve(), "replicas": self._parameters.replicas()}
