@@ -1,0 +1,85 @@
+"""An attempt's stacks and logs, cut to a size that can be shown."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.diagnosis.wording import ranks_named
+from harness.model.records import Attempt, RankResult
+from harness.redact import Redactor
+from harness.report.text import byte_size
+from harness.text import printable
+
+MOST_STACKS = 6
+MOST_LOGS = 4
+LOG_HEAD, LOG_TAIL = 2_000, 10_000
+STACK_LIMIT = 6_000
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    title: str
+    text: str
+
+
+def stacks_of(attempt: Attempt, redactor: Redactor | None = None) -> list[Excerpt]:
+    """Ranks that were at the same place share one."""
+    redactor, places = redactor or Redactor(), defaultdict(list)
+    for result in culprits_first(attempt):
+        if result.stack:
+            places[result.stack].append(result.rank)
+    return [
+        Excerpt(f"Stack of {ranks_named(ranks)}", _clipped(redactor.text(printable(stack))))
+        for stack, ranks in list(places.items())[:MOST_STACKS]
+    ]
+
+
+def logs_of(attempt: Attempt, run: Path, redactor: Redactor | None = None) -> list[Excerpt]:
+    redactor = redactor or Redactor()
+    found: list[Excerpt] = []
+    for result in culprits_first(attempt):
+        if len(found) < MOST_LOGS and result.log and (text := _read_ends(run, result.log)):
+            found.append(Excerpt(f"Log of {rank_label(result)}", redactor.text(printable(text))))
+    # When no rank is to blame, a launcher's log may be the only one that tells what happened.
+    if attempt.evidence and not attempt.culprits:
+        launchers = sorted((run / attempt.evidence).glob("launcher-*.log"))
+        for log in launchers[: MOST_LOGS - len(found)]:
+            if text := _read_ends(run, f"{attempt.evidence}/{log.name}"):
+                title = f"Log of rank {log.stem.removeprefix('launcher-of-rank')}'s launcher"
+                found.append(Excerpt(title, redactor.text(printable(text))))
+    return found
+
+
+def culprits_first(attempt: Attempt) -> list[RankResult]:
+    culprits = set(attempt.culprits)
+    return sorted(attempt.rank_results, key=lambda row: (row.rank not in culprits, row.rank))
+
+
+def rank_label(result: RankResult) -> str:
+    gpu = "" if result.gpu is None else f", GPU {result.gpu}"
+    return f"rank {result.rank} ({result.host}{gpu})"
+
+
+def _clipped(text: str) -> str:
+    half = STACK_LIMIT // 2
+    return text if len(text) <= STACK_LIMIT else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def _read_ends(run: Path, relative: str) -> str:
+    # A run directory may come from someone else, and must not pull other files into a report.
+    path = (run / relative).resolve()
+    if not path.is_relative_to(run.resolve()) or not path.is_file():
+        return ""
+    size = path.stat().st_size
+    with open(path, "rb") as log:
+        if size <= LOG_HEAD + LOG_TAIL:
+            return log.read().decode(errors="replace").strip()
+        head = log.read(LOG_HEAD)
+        log.seek(size - LOG_TAIL)
+        tail = log.read(LOG_TAIL)
+    # Whole lines only, where there are lines: half a secret would escape redaction.
+    head, tail = head.rpartition(b"\n")[0], tail.partition(b"\n")[2] or tail
+    gap = f"\n[{byte_size(size - len(head) - len(tail))} left out; the whole log is {relative}]\n"
+    return head.decode(errors="replace") + gap + tail.decode(errors="replace")
