@@ -24,7 +24,7 @@ def test_a_wheel_runs_the_built_in_suites_outside_the_checkout(tmp_path):
     pip("wheel", REPOSITORY, "--wheel-dir", tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
     top = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
-    assert top == {"harness", f"rankcheck-{harness.__version__}.dist-info"}
+    assert top == {"harness", "pytest_rankcheck.py", f"rankcheck-{harness.__version__}.dist-info"}
     pip("install", wheel, "--target", tmp_path / "site")
     installed = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site")}}
     where = rankcheck(program=[sys.executable, "-c", "import harness; print(harness)"], **installed)

@@ -63,7 +63,7 @@ def run_body(spec: dict[str, Any], listener: int | None, journal: Journal) -> No
             _reseed()
         journal.enter(Phase.RUN)
         own = new_rank(scratch=f"scratch-{number}") if number else rank
-        with _traced(journal) if spec["trace"] else contextlib.nullcontext():
+        with _traced(journal) if spec["trace"] else contextlib.nullcontext(), _pytest_skips():
             body(own, **restore(declared, case["params"]))
         # An asynchronous CUDA error belongs to the body, not to teardown.
         synchronize(device)
@@ -144,6 +144,17 @@ def _first_collective(rank: Rank) -> None:
     rank.record("first_collective", time.perf_counter() - started, "s")
     if answered != rank.world_size:
         raise WrongResult(f"the first all_reduce of {rank.world_size} ones gave {answered}")
+
+
+@contextlib.contextmanager
+def _pytest_skips() -> Iterator[None]:
+    """`pytest.skip` and `pytest.importorskip` do what `rank.skip` does."""
+    try:
+        yield
+    except BaseException as error:
+        if (pytest := sys.modules.get("pytest")) and isinstance(error, pytest.skip.Exception):
+            raise Skipped(str(error)) from None
+        raise
 
 
 @contextlib.contextmanager
