@@ -79,5 +79,17 @@ def read_since(path: Path, offset: int, most: int) -> tuple[bytes, int]:
     return data, max(end or 0, offset)
 
 
+def append_capped(path: Path, data: bytes) -> None:
+    """Add to a plain file that people follow. Now and then it loses its middle."""
+    with open(path, "ab") as file:
+        file.write(data)
+        size = file.tell()
+    if size > 4 * HEAD_BYTES:
+        whole, partial = path.read_bytes(), path.with_name(f".{path.name}.partial")
+        head, tail = whole[:HEAD_BYTES], whole[-HEAD_BYTES:].partition(b"\n")[2]
+        partial.write_bytes(head + b"\n[rankcheck: output left out]\n" + tail)
+        partial.replace(path)
+
+
 def _segments(path: Path) -> Iterator[Path]:
     return path.parent.glob(f"{path.name}.[0-9]*")

@@ -23,6 +23,8 @@ class Journal:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.phase: str = Phase.LAUNCH
+        self.rank = int(os.environ.get("RANK", 0))
+        self.world_size = int(os.environ.get("WORLD_SIZE", 1))
         #: What must be brought up to date before a failed rank exits.
         self.at_failure: list[Callable[[], None]] = []
         self._fd = os.open(directory / EVENTS_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
