@@ -33,16 +33,18 @@ def main() -> None:
             try:
                 if question is None:
                     bodies[file] = _import_beside(file)
-                    answer: Any = {name: _grid(name, *body) for name, body in bodies[file].items()}
-                else:
-                    declared = bodies[file][question["function"]][1]
-                    axes = question["axes"]
-                    brief = question.get("brief")
-                    answer = _allowed(declared, axes) if brief else list(_points(declared, axes))
-                print(json.dumps({"answer": answer}), file=channel, flush=True)
+                reply = {"answer": answer(bodies[file], question)}
+                print(json.dumps(reply), file=channel, flush=True)
             except BaseException as error:
                 print(json.dumps({"error": describe_error(error, "")}), file=channel, flush=True)
     os._exit(0)
+
+
+def answer(bodies: Bodies, question: dict[str, Any] | None) -> Any:
+    if question is None:
+        return {name: _grid(name, *body) for name, body in bodies.items()}
+    declared, axes = bodies[question["function"]][1], question["axes"]
+    return _allowed(declared, axes) if question.get("brief") else list(_points(declared, axes))
 
 
 def _import_beside(file: str) -> Bodies:

@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import SourceFileLoader
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,11 @@ def import_suite(path: str) -> Bodies:
     # Last, for the same reason. The built-in suites have no modules beside them.
     if Path(path).parent != builtin_suites():
         sys.path.append(str(Path(path).parent))
+    # A file in a package, as tests often are, may import its neighbours relatively.
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").exists(), Path(path).parents))
+    if packages and Path(path).parent != builtin_suites():
+        sys.path.append(str(packages[-1].parent))
+        name = ".".join([*(folder.name for folder in reversed(packages)), name])
     loader = SourceFileLoader(name, path)
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
