@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,6 +31,10 @@ class Choice:
     expression: str | None = None
     parameters: dict[str, list[str]] = field(default_factory=dict)  # ranks and nodes too
     gpus_per_node: int | None = None
+
+    def names(self, case: str) -> bool:
+        """Whether -k spells out this point, which no sample may then leave out."""
+        return case[case.index("[") :] in (self.expression or "")
 
 
 def parameter_names(collector: Collector) -> set[str]:
@@ -184,7 +187,9 @@ class Function:
         cases = self._selected(cases + self._impossible(grid, possible, choice), choice)
         if choice.profile == "quick" and self.suite.builtin:
             points = [_placement(case) | case.params for case in cases]
-            return [cases[index] for index in covering(points, choice.parameters)]
+            chosen = set(covering(points, choice.parameters))
+            named = (index for index, case in enumerate(cases) if choice.names(case.id))
+            return [cases[index] for index in sorted(chosen.union(named))]
         return cases
 
     def _sample(self, grid: Grid, choice: Choice, sizes: Sequence[int]) -> list[Point]:
@@ -196,10 +201,10 @@ class Function:
         together = [grid.group(choice.parameters)]
         if choice.expression is not None:
             given += map(grid.row, self._sample(grid, replace(choice, expression=None), sizes))
-            named = set(re.findall(r"\[.*?\]", choice.expression))
-            if named:
-                ids = enumerate(grid.ids(""))
-                given += (space.row(position) for position, case in ids if case in named)
+            ids = enumerate(grid.ids("") if "[" in choice.expression else ())
+            given += (
+                space.row(at) for at, case in ids if space.allowed[at] == "1" and choice.names(case)
+            )
         if choice.profile == "full":
             together.append(grid.group(self.declared.together))
             quick = replace(choice, profile="quick")

@@ -51,7 +51,10 @@ class Draft:
         launch: Callable[[Variant], Attempt],
     ) -> Script:
         case = variant.case
-        heading = f"torchrun --nproc-per-node {case.ranks} {SCRIPT}\n\n{printable(failure.message)}"
+        heading = (
+            f"torchrun --nproc-per-node {case.ranks} {SCRIPT}\n\n{printable(failure.message)}\n\n"
+            f"Start reading at `{case.function}`, near the end. The rest is what it uses."
+        )
         directory.write_text(SCRIPT, self._source(heading, repr(case.params)))
         script = replace(
             case,
