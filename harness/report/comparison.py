@@ -3,20 +3,37 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from harness.comparison.compare import Comparison, plural
+from harness.comparison.compare import Comparison
+from harness.comparison.differences import Difference
 from harness.comparison.insights import find_insights
 from harness.comparison.slow_nodes import Fault
 from harness.model.vocabulary import ExitStatus
-from harness.report.grid import Entry, Row, Tone, case_rows, gravest, headings, metric_rows
-from harness.report.text import one_line
+from harness.report.grid import (
+    TONES,
+    Entry,
+    Row,
+    Tone,
+    case_rows,
+    cells,
+    gravest,
+    headings,
+    is_wide,
+    metric_rows,
+)
+from harness.text import one_line, plural
 
 MOST_ROWS = 40
 MOST_LINES = 12
+FEWEST_LINES = 4
+_NOTABLE = (Tone.BAD, Tone.WARN, Tone.GOOD)
+_LEFT_OUT = {Tone.BAD: "failing or slower", Tone.WARN: "to look at", Tone.GOOD: "improved"}
 _STYLES = {
     Tone.BAD: "bold red",
     Tone.WARN: "yellow",
@@ -47,14 +64,22 @@ def print_comparison(
         shown = gravest(rows, MOST_ROWS)
     if shown:
         _print_columns(console, _grid(comparison, shown))
+    if is_wide(comparison):
+        for text, tone in _in_full(comparison, shown):
+            _print_line(console, text, tone)
     if len(shown) < len(rows):
-        _print_line(console, f"{_left_out(rows, shown)}; `{rest}` lists them.", Tone.QUIET)
+        left_out = _left_out(rows, shown, "metric" if by_size else "case")
+        _print_line(console, f"{left_out}; `{rest}` lists them.", Tone.QUIET)
 
     limit = None if everything else MOST_LINES
     if comparison.differences:
         console.print()
-        _print_columns(console, _differences(comparison, limit))
-        if hidden := len(comparison.differences) - len(comparison.differences[:limit]):
+        pairs = groupby(comparison.differences, lambda item: (item.baseline, item.stack))
+        # Each stack gets its share, so that the first one's packages don't hide the others.
+        share = limit and max(limit // len(comparison.pairs), FEWEST_LINES)
+        listed = [item for _, items in pairs for item in list(items)[:share]]
+        _print_columns(console, _differences(listed))
+        if hidden := len(comparison.differences) - len(listed):
             _print_line(console, f"{hidden} more; `{rest}` lists them.", Tone.QUIET)
 
     if comparison.slow_nodes:
@@ -86,15 +111,32 @@ def _grid(comparison: Comparison, rows: list[Row]) -> list[list[Entry]]:
     previous = None
     for row in rows:
         case = "" if row.case == previous else row.case
-        lines.append([Entry(case), Entry(row.metric, Tone.QUIET), *row.results, *row.changes])
+        entries = [_joined(*cell) for cell in cells(comparison, row)]
+        lines.append([Entry(case), Entry(row.metric, Tone.QUIET), *entries])
         previous = row.case
     return lines
 
 
-def _differences(comparison: Comparison, limit: int | None) -> list[list[Entry]]:
+def _joined(result: Entry, change: Entry | None = None) -> Entry:
+    if change is None or change.tone not in _NOTABLE:
+        return result
+    return Entry(
+        f"{result.text} {change.brief}".strip(), min(result.tone, change.tone, key=TONES.index)
+    )
+
+
+def _in_full(comparison: Comparison, rows: list[Row]) -> Iterator[tuple[str, Tone]]:
+    """The changes that a wide table has no room to spell out."""
+    for row in rows:
+        for pair, change in zip(comparison.pairs, row.changes, strict=True):
+            if change.tone in _NOTABLE:
+                yield f"{row.case} on {pair.candidate.label}: {change.text}", change.tone
+
+
+def _differences(differences: list[Difference]) -> list[list[Entry]]:
     lines = []
     sides = None
-    for item in comparison.differences[:limit]:
+    for item in differences:
         if sides != (item.baseline, item.stack):
             sides = item.baseline, item.stack
             lines.append([Entry(one_line(name), Tone.HEAD) for name in ("what differs", *sides)])
@@ -103,12 +145,19 @@ def _differences(comparison: Comparison, limit: int | None) -> list[list[Entry]]
     return lines
 
 
-def _left_out(rows: list[Row], shown: list[Row]) -> str:
-    tones = Counter(row.tone for row in rows) - Counter(row.tone for row in shown)
-    words = {Tone.BAD: "failing or slower", Tone.WARN: "to look at", Tone.GOOD: "improved"}
-    parts = [f"{tones[tone]:,} {text}" for tone, text in words.items() if tones[tone]]
-    among = f" ({', '.join(parts)})" if parts else ", with nothing to report"
-    return f"{plural(tones.total(), 'row')} not shown{among}"
+def _left_out(rows: list[Row], shown: list[Row], noun: str) -> str:
+    """As in "47 cases passed", or "60 more cases: 5 failing or slower, 55 passed"."""
+
+    def word(row: Row) -> str:
+        if all(entry.tone == Tone.QUIET for entry in row.results):
+            return "skipped"
+        return _LEFT_OUT.get(row.tone, "passed" if noun == "case" else "unremarkable")
+
+    words = Counter(map(word, rows)) - Counter(map(word, shown))
+    counted = plural(words.total(), "more " * bool(shown) + noun)
+    if len(words) == 1:
+        return f"{counted} {next(iter(words))}"
+    return f"{counted}: {', '.join(f'{count:,} {text}' for text, count in words.most_common())}"
 
 
 def _print_columns(console: Console, lines: list[list[Entry]]) -> None:

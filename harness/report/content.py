@@ -12,7 +12,7 @@ from harness.comparison.insights import Insights, find_insights
 from harness.comparison.sides import Outcome, Side
 from harness.model.vocabulary import CaseStatus, Word
 from harness.report.grid import Row, case_rows
-from harness.report.text import quantity
+from harness.report.text import quantity, short_commit
 from harness.results.tables import Run
 from harness.text import one_line, plural
 
@@ -110,8 +110,8 @@ class Content:
         return [side for side in self.comparison.sides if side.run is self.run]
 
     @cached_property
-    def counts(self) -> dict[str, int]:
-        """Of cases on stacks."""
+    def counts(self) -> list[str]:
+        """Of cases on stacks, as in "3 known failures"."""
         counts = Counter(
             _KNOWN if outcome.failing and outcome.known is not None else outcome.status
             for side in self.own_sides
@@ -119,7 +119,11 @@ class Content:
         )
         s = CaseStatus
         order = [s.FAILED, s.FLAKY, s.INCOMPLETE, _KNOWN, s.SKIPPED, s.PASSED]
-        return {status: counts[status] for status in order if counts[status]}
+        return [
+            plural(count, status) if status == _KNOWN else f"{count:,} {status}"
+            for status in order
+            if (count := counts[status])
+        ]
 
     @property
     def setting(self) -> str:
@@ -132,7 +136,10 @@ class Content:
         parts.append(f"{manifest.backend} backend")
         parts.append("from nccl-tests" if side.imported else f"{manifest.profile} profile")
         if manifest.repeat > 1:
-            parts.append(f"{manifest.repeat} launches each")
+            parts.append(f"{manifest.repeat}{' or more' * manifest.auto_repeat} launches each")
+        if manifest.commit:
+            parts.append(f"commit {short_commit(manifest.commit)}")
+        parts += manifest.tags
         return one_line(", ".join(parts))
 
     @cached_property
@@ -141,14 +148,16 @@ class Content:
 
     @cached_property
     def failures(self) -> list[Failure]:
-        """Known failures last."""
+        """Known bugs after the rest, and known failures last."""
         found = [
             Failure(side, outcome)
             for side in self.comparison.sides
             for outcome in side.outcomes.values()
             if outcome.failing
         ]
-        return sorted(found, key=lambda failure: failure.outcome.known is not None)
+        return sorted(
+            found, key=lambda f: (f.outcome.known is not None, bool(f.outcome.telling.bugs))
+        )
 
     @cached_property
     def insights(self) -> Insights:

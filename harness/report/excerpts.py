@@ -15,6 +15,7 @@ from harness.text import printable
 MOST_STACKS = 6
 MOST_LOGS = 4
 LOG_HEAD, LOG_TAIL = 2_000, 10_000
+BRIEF_LOGS, BRIEF_TAIL = 2, 3_000
 STACK_LIMIT = 6_000
 
 
@@ -36,17 +37,21 @@ def stacks_of(attempt: Attempt, redactor: Redactor | None = None) -> list[Excerp
     ]
 
 
-def logs_of(attempt: Attempt, run: Path, redactor: Redactor | None = None) -> list[Excerpt]:
+def logs_of(
+    attempt: Attempt, run: Path, redactor: Redactor | None = None, *, brief: bool = False
+) -> list[Excerpt]:
+    """`brief` is for an attempt that passed."""
     redactor = redactor or Redactor()
+    most, tail = (BRIEF_LOGS, BRIEF_TAIL) if brief else (MOST_LOGS, LOG_TAIL)
     found: list[Excerpt] = []
     for result in culprits_first(attempt):
-        if len(found) < MOST_LOGS and result.log and (text := _read_ends(run, result.log)):
+        if len(found) < most and result.log and (text := _read_ends(run, result.log, tail)):
             found.append(Excerpt(f"Log of {rank_label(result)}", redactor.text(printable(text))))
     # When no rank is to blame, a launcher's log may be the only one that tells what happened.
     if attempt.evidence and not attempt.culprits:
         launchers = sorted((run / attempt.evidence).glob("launcher-*.log"))
-        for log in launchers[: MOST_LOGS - len(found)]:
-            if text := _read_ends(run, f"{attempt.evidence}/{log.name}"):
+        for log in launchers[: most - len(found)]:
+            if text := _read_ends(run, f"{attempt.evidence}/{log.name}", tail):
                 title = f"Log of rank {log.stem.removeprefix('launcher-of-rank')}'s launcher"
                 found.append(Excerpt(title, redactor.text(printable(text))))
     return found
@@ -67,18 +72,18 @@ def _clipped(text: str) -> str:
     return text if len(text) <= STACK_LIMIT else f"{text[:half]}\n[...]\n{text[-half:]}"
 
 
-def _read_ends(run: Path, relative: str) -> str:
+def _read_ends(run: Path, relative: str, last: int) -> str:
     # A run directory may come from someone else, and must not pull other files into a report.
     path = (run / relative).resolve()
     if not path.is_relative_to(run.resolve()) or not path.is_file():
         return ""
     size = path.stat().st_size
     with open(path, "rb") as log:
-        if size <= LOG_HEAD + LOG_TAIL:
+        if size <= LOG_HEAD + last:
             return log.read().decode(errors="replace").strip()
         head = log.read(LOG_HEAD)
-        log.seek(size - LOG_TAIL)
-        tail = log.read(LOG_TAIL)
+        log.seek(size - last)
+        tail = log.read(last)
     # Whole lines only, where there are lines: half a secret would escape redaction.
     head, tail = head.rpartition(b"\n")[0], tail.partition(b"\n")[2] or tail
     gap = f"\n[{byte_size(size - len(head) - len(tail))} left out; the whole log is {relative}]\n"

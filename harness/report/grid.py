@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -10,7 +11,7 @@ from harness.comparison.compare import Comparison, gravity
 from harness.comparison.measures import Kind, Measure, is_derived
 from harness.comparison.sides import Outcome
 from harness.model.vocabulary import CaseStatus, ChangeVerdict, Word
-from harness.report.text import change_in_words, measure_name, quantity
+from harness.report.text import change_in_words, measure_name, percent, quantity
 from harness.text import one_line
 
 
@@ -26,6 +27,7 @@ class Tone(Word):
 
 
 TONES = list(Tone)
+_MOST_CHANGE_COLUMNS = 2
 _VERDICT_TONES = {
     ChangeVerdict.FIXED: Tone.GOOD,
     ChangeVerdict.FASTER: Tone.GOOD,
@@ -39,6 +41,7 @@ class Entry:
     text: str = ""
     tone: Tone = Tone.PLAIN
     hint: str = ""
+    brief: str = ""  # for where `text` is too long
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,28 @@ class Row:
         return self.tone in (Tone.BAD, Tone.WARN, Tone.GOOD)
 
 
+def is_wide(comparison: Comparison) -> bool:
+    """Whether each change goes with its stack's result, since a column for each would not fit."""
+    candidates = {id(pair.candidate) for pair in comparison.pairs}
+    return len(candidates) == len(comparison.pairs) > _MOST_CHANGE_COLUMNS
+
+
 def headings(comparison: Comparison) -> list[str]:
     """The columns after the case and the metric."""
     names = [side.label for side in comparison.sides]
-    return [one_line(name) for name in names + [comparison.heading(p) for p in comparison.pairs]]
+    names += [] if is_wide(comparison) else map(comparison.heading, comparison.pairs)
+    return [one_line(name) for name in names]
+
+
+def cells(comparison: Comparison, row: Row) -> list[list[Entry]]:
+    """What goes under each heading."""
+    if not is_wide(comparison):
+        return [[entry] for entry in row.results + row.changes]
+    changes = {id(p.candidate): c for p, c in zip(comparison.pairs, row.changes, strict=True)}
+    return [
+        [result, change] if (change := changes.get(id(side))) and change.text else [result]
+        for side, result in zip(comparison.sides, row.results, strict=True)
+    ]
 
 
 def case_rows(comparison: Comparison) -> list[Row]:
@@ -74,7 +95,7 @@ def case_rows(comparison: Comparison) -> list[Row]:
 
 def metric_rows(comparison: Comparison) -> list[Row]:
     """One row per case and metric, and per size of a sweep."""
-    return [row for case in comparison.cases for row in _metric_rows(comparison, case)]
+    return [row for case in comparison.cases for row in rows_of_case(comparison, case)]
 
 
 def gravest(rows: list[Row], limit: int) -> list[Row]:
@@ -133,7 +154,8 @@ def _change_entry(change: Change | None, suffix: str = "") -> Entry:
     if change is None:
         return Entry("", Tone.QUIET)
     tone = Tone.BAD if change.fails else _VERDICT_TONES.get(change.verdict, Tone.WARN)
-    return Entry(change_in_words(change) + suffix, tone)
+    brief = f"{percent(change.ratio)}%" if change.ratio and math.isfinite(change.ratio) else ""
+    return Entry(change_in_words(change) + suffix, tone, brief=brief)
 
 
 def _case_row(comparison: Comparison, case: str) -> Row:
@@ -171,7 +193,7 @@ def _pair_entry(changes: list[Change], measure: Measure | None) -> Entry:
     return _change_entry(shown, f"; {other}") if shown else Entry(other, Tone.QUIET)
 
 
-def _metric_rows(comparison: Comparison, case: str) -> Iterator[Row]:
+def rows_of_case(comparison: Comparison, case: str) -> Iterator[Row]:
     outcomes = [side.outcomes.get(case) for side in comparison.sides]
     by_pair = [
         {change.measure: change for change in comparison.changes_of(case, pair, minor=True)}

@@ -18,7 +18,7 @@ from harness.model.vocabulary import ChangeVerdict, ExitStatus
 from harness.report.grid import Entry, Tone
 from harness.report.junit import add_result, junit_text
 from harness.report.progress import plain_console
-from harness.report.text import measure_name, percent, quantity, verdict_in_words
+from harness.report.text import measure_name, percent, quantity, short_commit, verdict_in_words
 from harness.text import one_line, plural
 
 MOST_EVENTS = 12
@@ -96,7 +96,7 @@ def case_entry(turns: list[Turn]) -> Entry:
 def difference_in_words(item: Difference) -> str:
     def shown(value: str | None) -> str:
         if value and item.kind == "commit":
-            return value[:12] + "-dirty" * value.endswith("-dirty")
+            return short_commit(value)
         return "none" if value is None else one_line(value, 70)
 
     return one_line(f"{item.title}: {shown(item.before)} to {shown(item.after)}")

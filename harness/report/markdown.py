@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from harness.report.content import Content, Failure, Table
-from harness.report.grid import Entry, Tone, gravest, headings, status_entry
+from harness.report.grid import Entry, Tone, cells, gravest, headings, status_entry
 from harness.report.text import failure_text
-from harness.text import one_line, printable
+from harness.text import one_line, plural, printable
 
 MOST_ROWS = 50
 MOST_FAILURES = 10
@@ -30,31 +30,35 @@ def render_markdown(content: Content) -> str:
 
 def _blocks(content: Content) -> Iterator[str]:
     yield f"## rankcheck: {content.status.upper()}"
-    counts = ", ".join(f"{count:,} {status}" for status, count in content.counts.items())
+    counts = ", ".join(content.counts)
     yield f"**Verdict:** {_inline(content.summary)}"
     yield f"**Ran:** {_inline('; '.join(filter(None, [counts, content.setting])))}"
     yield from (f"- Why: {_inline(reason)}" for reason in content.reasons[:8])
     yield from (f"> **Note:** {_inline(note)}" for note in content.notes[:MOST_NOTES])
     if len(content.notes) > MOST_NOTES:
-        yield f"{len(content.notes) - MOST_NOTES:,} more notes are in the HTML report."
+        yield _in_the_page(len(content.notes) - MOST_NOTES, "note")
     yield from (f"> **Warning:** {_inline(warning)}" for warning in content.warnings[:8])
 
     if rows := gravest(content.rows, MOST_ROWS):
         lines = [
-            [_code(row.case), _inline(row.metric), *map(_entry, row.results + row.changes)]
+            [_code(row.case), _inline(row.metric), *map(_cell, cells(content.comparison, row))]
             for row in rows
         ]
         yield _table(["case", "metric", *map(_inline, headings(content.comparison))], lines)
     if len(rows) < len(content.rows):
-        yield f"{len(content.rows) - len(rows):,} more cases are in the HTML report."
+        yield _in_the_page(len(content.rows) - len(rows), "case")
     yield from (f"Note: {_inline(note)}" for note in content.comparison.notes)
 
     if content.failures:
         yield "### Failures"
     yield from map(_failure, content.failures[:MOST_FAILURES])
     if len(content.failures) > MOST_FAILURES:
-        yield f"{len(content.failures) - MOST_FAILURES:,} more failures are in the HTML report."
+        yield _in_the_page(len(content.failures) - MOST_FAILURES, "failure")
     yield from map(_section, content.skip_tables + content.stack_tables + content.benchmark_tables)
+
+
+def _in_the_page(count: int, noun: str) -> str:
+    return f"{plural(count, f'more {noun}')} {'is' if count == 1 else 'are'} in the HTML report."
 
 
 def _failure(failure: Failure) -> str:
@@ -68,7 +72,7 @@ def _section(table: Table) -> str:
     lines = [[_inline(text) for text in row] for row in table.rows[:MOST_ROWS]]
     text = f"### {_inline(table.title)}\n\n{_table([_inline(n) for n in table.head], lines)}"
     more = len(table.rows) - MOST_ROWS
-    return text + (f"\n\n{more:,} more rows are in the HTML report." if more > 0 else "")
+    return text + (f"\n\n{_in_the_page(more, 'row')}" if more > 0 else "")
 
 
 def _table(head: list[str], rows: list[list[str]]) -> str:
@@ -78,6 +82,10 @@ def _table(head: list[str], rows: list[list[str]]) -> str:
         "| " + " | ".join(line[index].replace("|", r"\|") for index in used) + " |"
         for line in lines
     )
+
+
+def _cell(entries: list[Entry]) -> str:
+    return "<br>".join(map(_entry, entries))
 
 
 def _entry(entry: Entry) -> str:

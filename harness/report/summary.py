@@ -19,7 +19,17 @@ from harness.results.tables import Run
 from harness.text import printable
 
 _MOST_FAILURES = 20
-_LIBRARIES = ("python", "torch", "cuda", "nccl", "deepspeed", "torchao", "transformer_engine")
+_LIBRARIES = (
+    "python",
+    "torch",
+    "cuda",
+    "nccl",
+    "deepspeed",
+    "torchao",
+    "transformers",
+    "accelerate",
+    "transformer_engine",
+)
 
 
 def print_summary(
@@ -37,8 +47,10 @@ def print_summary(
     for attempt in run.standing:
         broke = attempt.status == Status.FAILED and not known_failure(run.manifest.policy, attempt)
         if broke or (attempt.status == Status.INCOMPLETE and attempt.cause):
-            alike[(attempt.stack, attempt.phase, attempt.message, *attempt.details)].append(attempt)
-    for attempts in list(alike.values())[:_MOST_FAILURES]:
+            way = attempt.bugs or (attempt.phase, attempt.message, *attempt.details)
+            alike[(attempt.stack, *way)].append(attempt)
+    # A known bug that fails many cases must not bury a new failure.
+    for attempts in sorted(alike.values(), key=lambda same: bool(same[0].bugs))[:_MOST_FAILURES]:
         console.print()
         _print_failure(attempts, path, console)
     if len(alike) > _MOST_FAILURES:

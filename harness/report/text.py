@@ -38,6 +38,10 @@ def quantity(value: float, unit: str) -> str:
     return f"{number(value)} {unit}" if unit else f"{value:.5g}"
 
 
+def short_commit(commit: str) -> str:
+    return commit[:12] + "-dirty" * commit.endswith("-dirty")
+
+
 def measure_name(measure: Measure) -> str:
     return measure.name if measure.size is None else f"{measure.name} at {byte_size(measure.size)}"
 

@@ -7,6 +7,7 @@ from tests.support.made_up_runs import (
     FAILED,
     attempt,
     hang,
+    noisy,
     showcase,
     sweep,
     timed,
@@ -17,6 +18,23 @@ from tests.support.made_up_runs import (
 @pytest.fixture(scope="session")
 def full_run(tmp_path_factory):
     return showcase(tmp_path_factory.mktemp("full"))
+
+
+@pytest.fixture(scope="session")
+def six_stacks(tmp_path_factory):
+    releases = {f"torch-2.{minor}.0": f"2.{minor}.0" for minor in range(6, 12)}
+    attempts = []
+    for seed, stack in enumerate(releases):
+        for stage in (1, 2, 3):
+            case = f"zero[ranks=4,stage={stage},precision=bf16]"
+            step = 0.265 if (stage, seed) == (1, 3) else 0.205
+            launches = timed(case, stack, noisy(step, 5, seed, noise=0.01))
+            attempts += [hang(case, stack)] if (stage, seed) == (3, 4) else launches
+    nodes = [
+        StackOnNode(stack, "a", {}, {"torch": torch}, packages={f"p{n}": torch for n in range(20)})
+        for stack, torch in releases.items()
+    ]
+    return write_run(tmp_path_factory.mktemp("six"), attempts, nodes=nodes, verdict=FAILED)
 
 
 @pytest.fixture(scope="session")

@@ -33,8 +33,21 @@ def test_a_big_run_shows_what_matters_and_counts_the_rest(tmp_path):
     run = write_run(tmp_path, attempts)
     _, row, rest = printed(run).splitlines()
     assert row.startswith("a[index=77]")
-    assert rest.startswith("99 rows not shown")
+    assert rest.startswith("99 more cases passed; ")
     assert len(printed(run, everything=True).splitlines()) == 101
+
+
+def test_a_big_run_with_nothing_amiss_says_how_its_cases_ended(tmp_path):
+    attempts = [attempt(f"a[n={n}]", "s", "skipped" if n < 2 else "passed") for n in range(47)]
+    assert printed(write_run(tmp_path, attempts)).startswith("47 cases: 45 passed, 2 skipped; ")
+
+
+def test_six_stacks_take_a_column_each_and_every_one_shows_what_differs(six_stacks):
+    text = printed(six_stacks)
+    assert max(len(line) for line in text.splitlines()) <= 150
+    assert re.search(r"stage=1.*(20\d ms +){3}26\d ms \+\d\d% ", text)
+    assert "stage=1,precision=bf16] on torch-2.9.0: slower +" in text
+    assert re.search(r"torch +2.6.0 +2.11.0", text)
 
 
 def test_known_failures_are_marked_whether_they_fail_or_pass(known_run):

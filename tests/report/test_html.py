@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from harness.model.records import Metric, RankResult
 from harness.report.files import write_reports
 from tests.support.made_up_runs import attempt, write_run
 
@@ -61,6 +62,27 @@ def test_the_verdict_comes_first_and_a_failure_has_its_evidence(open_report, ful
     assert failure.locator(".timeline .bad").first.inner_text() == "rank 2 (node-a, GPU 1)"
     failure.get_by_text("Log of rank 2").click()
     assert "step 1999 of the invented log" in failure.inner_text()
+
+
+def test_a_passing_case_shows_its_metrics_warnings_and_log(open_report, tmp_path):
+    ranks = [RankResult(0, "a", log="evidence/rank0.log")]
+    metrics = [Metric(0, "step", "s", 0.25), Metric(0, "loss", "", 1.5)]
+    passed = attempt("a[n=1]", "s", metrics=metrics, rank_results=ranks, warnings=["no seed"])
+    run = write_run(tmp_path / "run", [passed])
+    (run.path / "evidence").mkdir()
+    (run.path / ranks[0].log).write_text("<b>all is well</b>")
+    page = open_report(run)
+    assert "all is well" not in page.inner_text("body")
+    page.get_by_role("link", name="250 ms").click()
+    shown = page.inner_text(":target")
+    assert all(text in shown for text in ("loss\t1.5", "no seed", "<b>all is well</b>"))
+
+
+def test_six_stacks_fit_a_laptop(open_report, six_stacks):
+    page = open_report(six_stacks, viewport={"width": 1100, "height": 800})
+    table = page.locator("#cases .scroll").first
+    assert table.evaluate("box => box.scrollWidth <= box.clientWidth")
+    assert table.locator("td", has_text="slower").get_attribute("data-stack") == "torch-2.9.0"
 
 
 def test_charts_draw_each_stack(open_report, full_run):
