@@ -1,8 +1,13 @@
 """For suites: model presets, the single-process reference, and comparisons with it."""
 
 from harness.training.awkward import QUIRKS, AwkwardTraining
-from harness.training.compare import Comparison, check_close, relative_error
-from harness.training.deepspeed_engine import DeepSpeedTrainer, start_deepspeed, zero_config
+from harness.training.compare import Comparison, check_close, check_equal, relative_error
+from harness.training.deepspeed_engine import (
+    DeepSpeedTrainer,
+    build_partitioned,
+    start_deepspeed,
+    zero_config,
+)
 from harness.training.features import require_torch
 from harness.training.files import share_files
 from harness.training.float8 import check_fp8_ran
@@ -32,7 +37,9 @@ __all__ = [
     "Trainer",
     "Training",
     "Transformer",
+    "build_partitioned",
     "check_close",
+    "check_equal",
     "check_fp8_ran",
     "relative_error",
     "require_torch",

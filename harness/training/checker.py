@@ -46,9 +46,6 @@ from harness.training.trainer import (
     named_parameters,
 )
 
-# More draws only widen a tolerance, so they stop once every error is under this share of its own.
-_ENOUGH = 0.75
-
 
 class AgreementChecker:
     """Every tensor is there, whole and finite, and replicas hold the same bits."""
@@ -110,6 +107,10 @@ class ReferenceChecker(AgreementChecker):
     With a `device`, the reference runs there in float32, for a model too large for a CPU.
     `grouped` gives what `optimizer` takes, where that is not just the parameters that train.
     """
+
+    #: More draws only widen tolerances, so they stop once each error is within this share of its
+    #: own. Less than 1 gives the same verdicts, and measures how close they were.
+    enough = 1.0
 
     def __init__(
         self,
@@ -248,7 +249,7 @@ class ReferenceChecker(AgreementChecker):
             for pair in pairs
             if pair.actual is not None and pair.actual.shape == pair.expected.shape
         ]
-        while any(e > _ENOUGH * tolerance(pair) for pair, e in errors) and calibration.draw():
+        while any(e > self.enough * tolerance(pair) for pair, e in errors) and calibration.draw():
             pass
         comparison = Comparison(self._rank, when, self.replicas)
         against = ", against the single-process twin," if prefix else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -159,6 +159,13 @@ def check_close(
     ]
     comparison.settle()
     return max(errors)
+
+
+def check_equal(when: str, actual: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
+    """For a library's own books, such as its count of steps, which every rank keeps alike."""
+    for name, value in expected.items():
+        if actual[name] != value:
+            raise WrongResult(f"{when}: {name} is {actual[name]}, not {value}")
 
 
 def judge(subject: str, findings: Sequence[TensorError]) -> None:

@@ -37,6 +37,24 @@ def start_deepspeed(rank: Rank) -> None:
     deepspeed.init_distributed(rank.backend)
 
 
+def build_partitioned(job: Training, config: dict[str, Any]) -> nn.Module:
+    """The job's model as `zero.Init` builds it, never whole, and then given the job's weights."""
+    import deepspeed
+
+    start_deepspeed(job.rank)
+    weights = job.model().state_dict()
+    with deepspeed.zero.Init(config_dict_or_path=engine_config(job) | config):
+        model = job.build(job.preset)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+                if job.rank.index == 0:
+                    parameter.copy_(weights[name])
+        for name, buffer in model.named_buffers():
+            buffer.copy_(weights.get(name, buffer))
+    return model
+
+
 def zero_config(job: Training, stage: int, **options: Any) -> dict[str, Any]:
     """The `zero_optimization` section of a DeepSpeed config."""
     zero = {"stage": stage, **options}
@@ -85,6 +103,7 @@ class DeepSpeedTrainer(Trainer):
         if early:
             job.rank.label("DeepSpeed stepped the optimizer as it started; so did the reference")
         self.max_norm = config.get("gradient_clipping", self.engine.gradient_clipping())
+        self._asked_to_clip = bool(config.get("gradient_clipping"))
         self._is_scaled = config["fp16"]["enabled"]
         self.skips_overflows = self._is_scaled and not config["fp16"].get("loss_scale")
 
@@ -101,6 +120,8 @@ class DeepSpeedTrainer(Trainer):
 
     def step(self) -> None:
         self.engine.step()
+        if self._asked_to_clip and (norm := self.engine.get_global_grad_norm()) is not None:
+            self.gradient_norm = float(norm)
 
     def gradients(self) -> NamedTensors:
         from deepspeed.utils import safe_get_full_grad

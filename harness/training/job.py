@@ -82,7 +82,7 @@ class Training:
         self.dtype = self.precision.dtype
         preset = fitting_preset(rank, model)
         self.preset = replace(preset, layers=max(preset.layers, min_layers))
-        self._build, self._batch, self._loss = build, batch, loss
+        self.build, self._batch, self._loss = build, batch, loss
         self._make_optimizer = _optimizer_maker(optimizer or "adamw", preset)
         self._groups, self.schedule = groups, schedule
         self._steps, self._last_loss = 0, math.nan
@@ -217,7 +217,8 @@ class Training:
         for name, error in self._checker.worst.items():
             self.rank.record(name, error)
         if isinstance(self._checker, ReferenceChecker):
-            self.rank.record("tolerance_used", self._checker.tolerance_used)
+            if self._checker.enough < 1:
+                self.rank.record("tolerance_used", self._checker.tolerance_used)
             if count := len(self._checker.mere_noise):
                 self.rank.label(f"{count} of the gradients were no larger than their rounding")
 
@@ -283,7 +284,7 @@ class Training:
     def _new_model(self, seed: int) -> nn.Module:
         torch.manual_seed(seed)
         with torch.device("cpu") if self.preset.has_reference else self.rank.device:
-            model = self._build(self.preset)
+            model = self.build(self.preset)
         for parameter in model.parameters():
             # Some libraries make their float32 master weights from the rounded ones.
             parameter.data.copy_(parameter.data.to(self.dtype))
