@@ -2,10 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
+
+import torch
 
 from harness import Rank, suite
-from harness.training import Training, Transformer, shard_blocks, split_blocks
+from harness.training import (
+    QUIRKS,
+    AwkwardTraining,
+    Batch,
+    Loss,
+    Section,
+    Trainer,
+    Training,
+    Transformer,
+    checkpoint_blocks,
+    compiling,
+    require_torch,
+    restart_whole,
+    shard_blocks,
+    split_blocks,
+)
+
+NO_BENCH: dict[str, Any] = {"ranks": []}
+MAX_NORM = 0.25
 
 
 @suite(
@@ -37,3 +59,124 @@ def tensor_parallel(
     if mesh["dp"].size() > 1 or precision != "fp32":
         shard_blocks(job, network, mesh["dp"])
     job.run(network)
+
+
+@suite(
+    ranks=[2, 4],
+    sequence_parallel=[False, True],
+    loss_parallel=[False, True],
+    precision=["fp32", "bf16"],
+    accumulation=[1, 2],
+    clipping=[False, True],
+    recompute=[False, True],
+    resume=[False, True],
+    quirks=["none", *QUIRKS, "all"],
+)
+@suite.options(
+    sample=True,
+    quick={
+        "ranks": [2],
+        "precision": ["fp32"],
+        "accumulation": [2],
+        "clipping": [True],
+        "recompute": [False],
+        "resume": [False],
+        "loss_parallel": [True],
+        "quirks": ["all"],
+    },
+    bench=NO_BENCH,
+)
+def tensor_parallel_features(
+    rank: Rank,
+    sequence_parallel: bool,
+    loss_parallel: bool,
+    precision: str,
+    accumulation: int,
+    clipping: bool,
+    recompute: bool,
+    resume: bool,
+    quirks: str,
+) -> None:
+    """Features in combination train as one process does, alone and with FSDP2."""
+    mesh = rank.mesh(dp=-1, tp=2)
+    data = mesh["dp"].get_group()
+    job = AwkwardTraining(rank, quirks, precision, data=data, microbatches=accumulation)
+
+    def start() -> Trainer:
+        network = job.model()
+        split_blocks(network, mesh["tp"], sequence_parallel=sequence_parallel)
+        if recompute:
+            checkpoint_blocks(network)
+        if mesh["dp"].size() > 1 or precision != "fp32":
+            shard_blocks(job, network, mesh["dp"])
+        max_norm = MAX_NORM if clipping else None
+        if loss_parallel:
+            return LossParallelTrainer(job, network, mesh["tp"], max_norm)
+        return job.trainer(network, max_norm=max_norm)
+
+    trainer = start()
+    job.check(trainer, steps=2)
+    if resume:
+        trainer = restart_whole(job, trainer, start)
+    job.check(trainer, steps=1)
+    job.record_errors()
+
+
+class LossParallelTrainer(Trainer):
+    """Each rank works out the cross-entropy from its own part of the vocabulary."""
+
+    def __init__(self, job: Training, network: Any, mesh: Any, max_norm: float | None) -> None:
+        optimizer = job.optimizer(network)
+        super().__init__(network, optimizer, scheduler=job.scheduler(optimizer), max_norm=max_norm)
+        self.mesh = mesh
+
+    def forward_backward(
+        self, batches: Sequence[Batch], loss: Loss, section: Section
+    ) -> torch.Tensor:
+        from torch.distributed._tensor import DTensor, Replicate, Shard
+        from torch.distributed.tensor.parallel import loss_parallel
+
+        def in_parts(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            whole = DTensor.from_local(logits, self.mesh, [Replicate()], run_check=False)
+            value: Any = loss(whole.redistribute(placements=[Shard(2)]), targets)
+            return value.to_local()
+
+        with loss_parallel():
+            return super().forward_backward(batches, in_parts, section)
+
+
+@suite(ranks=[2, 4], sequence_parallel=[False, True], precision=["fp32", "bf16"])
+@suite.options(
+    quick={"ranks": [2], "sequence_parallel": [True], "precision": ["fp32"]},
+    bench=NO_BENCH,
+)
+def tensor_parallel_compile(
+    rank: Rank, sequence_parallel: bool, precision: str, backend: str = "aot_eager"
+) -> None:
+    """Compiled blocks, with their collectives in the graph, train as one process does."""
+    mesh = rank.mesh(dp=-1, tp=2)
+    job = AwkwardTraining(rank, "none", precision, data=mesh["dp"].get_group())
+    network = job.model()
+    split_blocks(network, mesh["tp"], sequence_parallel=sequence_parallel)
+    with compiling(job, backend):
+        for block in network.blocks:
+            block.compile(backend=backend)
+        if mesh["dp"].size() > 1 or precision != "fp32":
+            shard_blocks(job, network, mesh["dp"])
+        job.check(job.trainer(network, max_norm=MAX_NORM), steps=2)
+    job.record_errors()
+
+
+@suite(ranks=[4, 8], precision=["fp32", "bf16"], quirks=["none", "all"])
+@suite.options(quick={"ranks": [4], "precision": ["fp32"], "quirks": ["none"]}, bench=NO_BENCH)
+def three_dimensions(rank: Rank, precision: str, quirks: str) -> None:
+    """Replicas of shards of split layers, with accumulation and clipping. Four ranks have one shard."""
+    require_torch(rank, "HSDP with tensor parallelism", "2.6")
+    mesh = rank.mesh(replicate=2, shard=-1, tp=2)
+    data = rank.mesh(dp=-1, tp=2)["dp"].get_group()
+    job = AwkwardTraining(rank, quirks, precision, data=data, microbatches=2)
+    network = job.model()
+    split_blocks(network, mesh["tp"], sequence_parallel=True)
+    shard_blocks(job, network, mesh["replicate", "shard"])
+    job.check(job.trainer(network, max_norm=MAX_NORM), steps=2)
+    job.record_errors()

@@ -12,8 +12,9 @@ from harness.training.features import require_torch
 from harness.training.files import share_files
 from harness.training.float8 import check_fp8_ran
 from harness.training.fsdp1 import Fsdp1Trainer
+from harness.training.full_state import restart_whole
 from harness.training.job import OPTIMIZERS, Training
-from harness.training.layouts import shard_blocks, split_blocks
+from harness.training.layouts import checkpoint_blocks, compiling, shard_blocks, split_blocks
 from harness.training.model import Transformer
 from harness.training.precision import PRECISIONS, Precision
 from harness.training.presets import PRESETS, Preset
@@ -41,8 +42,11 @@ __all__ = [
     "check_close",
     "check_equal",
     "check_fp8_ran",
+    "checkpoint_blocks",
+    "compiling",
     "relative_error",
     "require_torch",
+    "restart_whole",
     "shard_blocks",
     "share_files",
     "split_blocks",

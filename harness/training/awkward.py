@@ -50,7 +50,7 @@ class Adapter(nn.Module):
         self.narrow, self.widen = nn.Linear(size, inner), nn.Linear(inner, size)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + self.gain * self.widen(self.narrow(x).tanh())
+        return x + self.gain.to(x.dtype) * self.widen(self.narrow(x).tanh())
 
 
 class AwkwardTransformer(Transformer):

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from harness.rank.context import Rank
 from harness.rank.outcome import WrongResult
 from harness.training.job import Training
+from harness.training.trainer import call_model
 
 
 def holds_fp8(tensor: object) -> bool:
@@ -57,13 +58,14 @@ def check_fp8_ran(
     ]
     inputs, targets = job.sample_batch()
     with _ProductCounter() as counter:
-        job.loss(model(inputs), targets).backward()
+        job.loss(call_model(model, inputs), targets).backward()
     model.zero_grad()
     for hook in hooks:
         hook.remove()
 
     products = counter.requested if emulated else counter.in_hardware
-    needed = 3 * len(layers)
+    # A frozen layer may be left out of the backward pass.
+    needed = sum(3 if layer.weight.requires_grad else 1 for layer in layers)
     _require(rank, products, max(needed, 1), "FP8", f"matrix products ran in FP8, not {needed}")
     if gathered_in_fp8:
         what = f"of {len(arrived)} weights arrived in FP8"

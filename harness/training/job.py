@@ -160,11 +160,15 @@ class Training:
         """The learning rate's scheduler, if there is a `schedule`."""
         return self.schedule and torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule)
 
+    def trainer(self, model: nn.Module, **options: Any) -> Trainer:
+        """A plain `Trainer` with the job's optimizer and schedule."""
+        optimizer = self.optimizer(model)
+        return Trainer(model, optimizer, scheduler=self.scheduler(optimizer), **options)
+
     def run(self, trainer: Trainer | nn.Module, steps: int = 3) -> None:
         """Check some steps, then time some more."""
         if isinstance(trainer, nn.Module):
-            optimizer = self.optimizer(trainer)
-            trainer = Trainer(trainer, optimizer, scheduler=self.scheduler(optimizer))
+            trainer = self.trainer(trainer)
         self.check(trainer, steps)
         self._measure(trainer)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +23,10 @@ _WRAPPERS = {"module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_o
 
 
 class Trainer:
-    """Plain PyTorch training, which suits DDP, FSDP2 and DTensor. Override what differs."""
+    """Plain PyTorch training, which suits DDP, FSDP2 and DTensor. Override what differs.
+
+    `scaler` is a GradScaler. With `defer`, only a step's last microbatch reduces gradients.
+    """
 
     #: The norm that `step` clips gradients to. The reference then does the same.
     max_norm: float | None = None
@@ -33,6 +37,8 @@ class Trainer:
     #: Steps with zero gradients that the library took as it started. The reference takes them too.
     idle_steps = 0
     _scheduler: Any = None
+    _scaler: Any = None
+    _defer = False
 
     def __init__(
         self,
@@ -41,8 +47,13 @@ class Trainer:
         *,
         max_norm: float | None = None,
         scheduler: Any = None,
+        scaler: Any = None,
+        defer: bool = False,
     ) -> None:
-        self.model, self.optimizer, self._scheduler = model, optimizer, scheduler
+        self.model, self.optimizer = model, optimizer
+        self._scheduler, self._scaler, self._defer = scheduler, scaler, defer
+        if scaler is not None:
+            self.skips_overflows = True
         if max_norm is not None:
             self.max_norm = max_norm
 
@@ -51,7 +62,7 @@ class Trainer:
 
     def backward(self, loss: torch.Tensor, index: int, count: int) -> None:
         """Add the gradient of microbatch `index` of `count` to the mean."""
-        (loss / count).backward()
+        (loss / count if self._scaler is None else self._scaler.scale(loss / count)).backward()
 
     def forward_backward(
         self, batches: Sequence[Batch], loss: Loss, section: Section
@@ -59,20 +70,37 @@ class Trainer:
         """Leave a step's gradients ready, and return the loss of each microbatch."""
         losses = []
         for index, (inputs, targets) in enumerate(batches):
-            with section("forward"):
-                value = loss(self.forward(inputs), targets)
-            with section("backward"):
-                self.backward(value, index, len(batches))
+            is_deferred = self._defer and index + 1 < len(batches)
+            with _no_sync(self.model) if is_deferred else contextlib.nullcontext():
+                with section("forward"):
+                    value = loss(self.forward(inputs), targets)
+                with section("backward"):
+                    self.backward(value, index, len(batches))
             losses.append(value.detach())
         return torch.stack(losses)
 
     def step(self) -> None:
+        scaler, is_skipped = self._scaler, False
+        if scaler is not None:
+            scaler.unscale_(self.optimizer)
         if self.max_norm:
             self.gradient_norm = self.clip_gradients(self.max_norm)
-        self.optimizer.step()
+        if scaler is None:
+            self.optimizer.step()
+        else:
+            scale = scaler.get_scale()
+            scaler.step(self.optimizer)
+            scaler.update()
+            is_skipped = scaler.get_scale() < scale
         self.optimizer.zero_grad()
-        if self._scheduler is not None:
+        if self._scheduler is not None and not is_skipped:
             self._scheduler.step()
+
+    def follow(self, earlier: Trainer) -> None:
+        """After a restart, carry on with another trainer's schedule and loss scale."""
+        for mine, theirs in (self._scheduler, earlier._scheduler), (self._scaler, earlier._scaler):
+            if mine is not None:
+                mine.load_state_dict(theirs.state_dict())
 
     def clip_gradients(self, max_norm: float) -> float:
         """Return the norm that they had."""
@@ -87,12 +115,26 @@ class Trainer:
     def gradients(self) -> NamedTensors:
         """Every gradient whole, by its name in the plain model. One at a time, to spare memory."""
         for name, parameter in named_parameters(self.model):
-            yield name, whole(parameter.grad)
+            gradient = whole(parameter.grad)
+            if gradient is not None and self._scaler is not None:
+                gradient = gradient.float() / self._scaler.get_scale()
+            yield name, gradient
 
     def parameters(self) -> NamedTensors:
         """Every parameter whole, in the most precise copy that is kept."""
         for name, parameter in named_parameters(self.model):
             yield name, whole(parameter)
+
+
+@contextlib.contextmanager
+def _no_sync(model: Any) -> Iterator[None]:
+    if hasattr(model, "no_sync"):
+        with model.no_sync():
+            yield
+    else:
+        model.set_requires_gradient_sync(False)
+        yield
+        model.set_requires_gradient_sync(True)
 
 
 def call_model(model: Callable[..., Any], inputs: Any) -> Any:
@@ -133,7 +175,7 @@ def whole(tensor: Any) -> torch.Tensor | None:
         return None
     tensor = tensor.detach()
     if hasattr(tensor, "full_tensor"):
-        tensor = tensor.full_tensor()
+        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # It may be offloaded.
     if hasattr(tensor, "wait"):
         tensor = tensor.wait()
     # torchao wraps the weights that it will gather in FP8.
