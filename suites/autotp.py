@@ -29,6 +29,7 @@ KEY_VALUE_HEADS = 8
     needs=NEEDS,
 )
 @suite.options(
+    start="fork",  # DeepSpeed keeps its first tensor-parallel groups for the life of the process.
     where=lambda ranks, tp: ranks % tp == 0,
     bench={"stage": [1], "precision": ["bf16"], "model": ["large"]},
 )

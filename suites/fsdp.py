@@ -13,7 +13,7 @@ from torch import nn
 
 from harness import Rank, suite
 from harness.training import (
-    QUIRKS,
+    QUIRK_MIXES,
     AwkwardTraining,
     Fsdp1Trainer,
     Trainer,
@@ -28,7 +28,7 @@ from harness.training import (
 
 RANKS: list[int | str] = [2, 4, "node", "all"]
 STRATEGIES = ["ddp", "fsdp1", "fsdp2", "hsdp"]
-NO_BENCH: dict[str, Any] = {"ranks": []}
+LEFT_OUT: dict[str, Any] = {"ranks": []}
 MAX_NORM = 0.25
 INDUCTOR_POINT = ("fsdp2", "bf16", True, "none")
 
@@ -110,7 +110,7 @@ class DdpTrainer(Trainer):
     recompute=[False, True],
     reshard=[True, False],
     resume=[False, True],
-    quirks=["none", *QUIRKS, "all"],
+    quirks=QUIRK_MIXES,
 )
 @suite.options(
     where=lambda ranks, strategy, precision, reduce_in, reshard: (
@@ -122,11 +122,18 @@ class DdpTrainer(Trainer):
     together=("strategy", "precision", "accumulation"),
     quick={
         "ranks": [2],
-        "precision": ["bf16", "fp16"],
-        "accumulation": ["synced", "deferred"],
-        "quirks": ["none", "all"],
+        "strategy": ["ddp", "fsdp1", "fsdp2"],
+        "precision": ["bf16"],
+        "accumulation": ["deferred"],
+        "optimizer": ["sgd"],
+        "clipping": [True],
+        "reshard": [True],
+        "reduce_in": ["default"],
+        "recompute": [False],
+        "resume": [True],
+        "quirks": ["all"],
     },
-    bench=NO_BENCH,
+    bench=LEFT_OUT,
 )
 def fsdp_features(
     rank: Rank,
@@ -220,13 +227,8 @@ def has_setting(ranks: int, setting: str, strategy: str, precision: str, quirks:
 @suite.options(
     where=has_setting,
     sample=True,
-    quick={
-        "setting": ["bucket-views", "offload"],
-        "ranks": [2],
-        "precision": ["fp32"],
-        "quirks": ["all"],
-    },
-    bench=NO_BENCH,
+    quick=LEFT_OUT,
+    bench=LEFT_OUT,
 )
 def fsdp_settings(rank: Rank, setting: str, strategy: str, precision: str, quirks: str) -> None:
     """Each strategy's other switches change how gradients travel, and never what they come to."""
@@ -311,14 +313,8 @@ def switch_on(job: Training, trainer: Any, setting: str) -> None:
         backend == "aot_eager" or (strategy, precision, recompute, quirks) == INDUCTOR_POINT
     ),
     sample=True,
-    quick={
-        "strategy": ["fsdp2"],
-        "backend": ["aot_eager"],
-        "precision": ["bf16"],
-        "recompute": [True],
-        "quirks": ["none"],
-    },
-    bench=NO_BENCH,
+    quick=LEFT_OUT,
+    bench=LEFT_OUT,
 )
 def fsdp_compile(
     rank: Rank, strategy: str, backend: str, precision: str, recompute: bool, quirks: str
@@ -383,12 +379,13 @@ def fsdp_fp8(rank: Rank, recipe: str, fp8_all_gather: bool, model: str = "tiny")
     sample=True,
     quick={
         "recipe": ["tensorwise"],
+        "fp8_all_gather": [True],
         "accumulation": ["none"],
         "recompute": [False],
         "resume": [False],
         "quirks": ["all"],
     },
-    bench=NO_BENCH,
+    bench=LEFT_OUT,
 )
 def fsdp_fp8_features(
     rank: Rank,

@@ -10,7 +10,7 @@ import torch
 
 from harness import Rank, suite
 from harness.training import (
-    QUIRKS,
+    QUIRK_MIXES,
     AwkwardTraining,
     Batch,
     Loss,
@@ -26,7 +26,7 @@ from harness.training import (
     split_blocks,
 )
 
-NO_BENCH: dict[str, Any] = {"ranks": []}
+LEFT_OUT: dict[str, Any] = {"ranks": []}
 MAX_NORM = 0.25
 
 
@@ -70,12 +70,13 @@ def tensor_parallel(
     clipping=[False, True],
     recompute=[False, True],
     resume=[False, True],
-    quirks=["none", *QUIRKS, "all"],
+    quirks=QUIRK_MIXES,
 )
 @suite.options(
     sample=True,
     quick={
         "ranks": [2],
+        "sequence_parallel": [True],
         "precision": ["fp32"],
         "accumulation": [2],
         "clipping": [True],
@@ -84,7 +85,7 @@ def tensor_parallel(
         "loss_parallel": [True],
         "quirks": ["all"],
     },
-    bench=NO_BENCH,
+    bench=LEFT_OUT,
 )
 def tensor_parallel_features(
     rank: Rank,
@@ -105,6 +106,7 @@ def tensor_parallel_features(
     def start() -> Trainer:
         network = job.model()
         split_blocks(network, mesh["tp"], sequence_parallel=sequence_parallel)
+        network.freeze()  # After the split. tensor_parallel_frozen has the other order.
         if recompute:
             checkpoint_blocks(network)
         if mesh["dp"].size() > 1 or precision != "fp32":
@@ -120,6 +122,19 @@ def tensor_parallel_features(
         trainer = restart_whole(job, trainer, start)
     job.check(trainer, steps=1)
     job.record_errors()
+
+
+@suite(sequence_parallel=[False, True])
+@suite.options(quick={"sequence_parallel": [False]}, bench=LEFT_OUT)
+def tensor_parallel_frozen(rank: Rank, sequence_parallel: bool) -> None:
+    """What was frozen before the split stays frozen."""
+    mesh = rank.mesh(dp=-1, tp=2)
+    job = AwkwardTraining(rank, "frozen", data=mesh["dp"].get_group())
+    network = job.model()
+    split_blocks(network, mesh["tp"], sequence_parallel=sequence_parallel)
+    if mesh["dp"].size() > 1:
+        shard_blocks(job, network, mesh["dp"])
+    job.check(job.trainer(network), steps=1)
 
 
 class LossParallelTrainer(Trainer):
@@ -145,19 +160,27 @@ class LossParallelTrainer(Trainer):
             return super().forward_backward(batches, in_parts, section)
 
 
-@suite(ranks=[2, 4], sequence_parallel=[False, True], precision=["fp32", "bf16"])
+@suite(
+    ranks=[2, 4], sequence_parallel=[False, True], precision=["fp32", "bf16"], wait=[True, False]
+)
 @suite.options(
-    quick={"ranks": [2], "sequence_parallel": [True], "precision": ["fp32"]},
-    bench=NO_BENCH,
+    where=lambda ranks, precision, wait: wait or (ranks, precision) == (2, "fp32"),
+    quick=LEFT_OUT,
+    bench=LEFT_OUT,
 )
 def tensor_parallel_compile(
-    rank: Rank, sequence_parallel: bool, precision: str, backend: str = "aot_eager"
+    rank: Rank, sequence_parallel: bool, precision: str, wait: bool, backend: str = "aot_eager"
 ) -> None:
-    """Compiled blocks, with their collectives in the graph, train as one process does."""
+    """Compiled blocks, with their collectives in the graph, train as one process does.
+
+    Without `wait`, the first block is given a tensor whose collective is still under way.
+    """
     mesh = rank.mesh(dp=-1, tp=2)
     job = AwkwardTraining(rank, "none", precision, data=mesh["dp"].get_group())
     network = job.model()
     split_blocks(network, mesh["tp"], sequence_parallel=sequence_parallel)
+    if wait:
+        network.embedding.register_forward_hook(lambda _, inputs, output: output.clone())
     with compiling(job, backend):
         for block in network.blocks:
             block.compile(backend=backend)
@@ -168,9 +191,9 @@ def tensor_parallel_compile(
 
 
 @suite(ranks=[4, 8], precision=["fp32", "bf16"], quirks=["none", "all"])
-@suite.options(quick={"ranks": [4], "precision": ["fp32"], "quirks": ["none"]}, bench=NO_BENCH)
+@suite.options(quick=LEFT_OUT, bench=LEFT_OUT)
 def three_dimensions(rank: Rank, precision: str, quirks: str) -> None:
-    """Replicas of shards of split layers, with accumulation and clipping. Four ranks have one shard."""
+    """Replicas of shards of split layers, with accumulation and clipping. Shards need 8 ranks."""
     require_torch(rank, "HSDP with tensor parallelism", "2.6")
     mesh = rank.mesh(replicate=2, shard=-1, tp=2)
     data = rank.mesh(dp=-1, tp=2)["dp"].get_group()

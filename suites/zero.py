@@ -15,7 +15,7 @@ import torch.utils.checkpoint
 
 from harness import Rank, WrongResult, suite
 from harness.training import (
-    QUIRKS,
+    QUIRK_MIXES,
     AwkwardTraining,
     Batch,
     DeepSpeedTrainer,
@@ -33,12 +33,18 @@ from harness.training import (
 RANKS: list[int | str] = [2, 4, "node", "all"]
 STAGES = [0, 1, 2, 3]
 NEEDS = ["deepspeed"]
-NO_BENCH: dict[str, Any] = {"ranks": []}
+LEFT_OUT: dict[str, Any] = {"ranks": []}
+
+
+def apart(stage: int, precision: str) -> str | None:
+    """Stage 0 has a bug in fp16, and a failure makes the cases that shared its ranks run again."""
+    return "fork" if (stage, precision) == (0, "fp16") else None
 
 
 @suite(ranks=RANKS, stage=STAGES, precision=["fp32", "bf16", "fp16"], needs=NEEDS)
 @suite.options(
-    # Many CPUs skip fp16, which mustn't cost quick a stage. It meets fp16 in zero_accumulation.
+    start=apart,
+    # quick meets fp16 in zero_accumulation and zero_features.
     quick={"precision": ["fp32", "bf16"]},
     bench={"precision": ["bf16"], "model": ["large"]},
 )
@@ -83,7 +89,7 @@ def offloading(rank: Rank, offload: str) -> dict[str, Any]:
 
 
 @suite(ranks=[2, "all"], stage=STAGES, precision=["fp32", "fp16"], needs=NEEDS)
-@suite.options(quick={"stage": [1, 2]}, bench=NO_BENCH)
+@suite.options(start=apart, quick={"stage": [1, 2]}, bench=LEFT_OUT)
 def zero_accumulation(rank: Rank, stage: int, precision: str) -> None:
     """Gradients that accumulate over microbatches equal those of the whole batch."""
     job = Training(rank, precision=precision, microbatches=3)
@@ -91,7 +97,7 @@ def zero_accumulation(rank: Rank, stage: int, precision: str) -> None:
 
 
 @suite(ranks=[2, "all"], stage=STAGES, precision=["fp32", "bf16"], needs=NEEDS)
-@suite.options(quick={"stage": [1, 3]}, bench=NO_BENCH)
+@suite.options(quick={"stage": [1, 3]}, bench=LEFT_OUT)
 def zero_resume(rank: Rank, stage: int, precision: str) -> None:
     """A new engine picks up the weights and optimizer state that another saved."""
     job = Training(rank, precision=precision)
@@ -151,17 +157,23 @@ def go_together(
     init=[False, True],
     resume=[False, True],
     buckets=["default", "small"],
-    quirks=["none", *QUIRKS, "all"],
+    quirks=QUIRK_MIXES,
     needs=NEEDS,
 )
 @suite.options(
+    start=apart,
     where=go_together,
     sample=True,
     # These decide which of DeepSpeed's optimizers runs, and where it keeps gradients.
     together=("stage", "precision", "offload", "accumulation", "accumulate_in"),
-    # The cases above have one microbatch.
-    quick={"ranks": [2], "accumulation": [3], "quirks": ["none", "all"]},
-    bench=NO_BENCH,
+    # The cases above have one microbatch, and offload parameters.
+    quick={
+        "ranks": [2],
+        "offload": ["none", "optimizer"],
+        "accumulation": [3],
+        "quirks": ["none", "all"],
+    },
+    bench=LEFT_OUT,
 )
 def zero_features(
     rank: Rank,
@@ -276,14 +288,8 @@ def has_setting(stage: int, precision: str, offload: str, setting: str) -> bool:
 @suite.options(
     where=has_setting,
     sample=True,
-    quick={
-        "setting": ["overlap", "autocast"],
-        "stage": [2],
-        "precision": ["bf16"],
-        "offload": ["none"],
-        "quirks": ["none"],
-    },
-    bench=NO_BENCH,
+    quick=LEFT_OUT,
+    bench=LEFT_OUT,
 )
 def zero_settings(
     rank: Rank, setting: str, stage: int, precision: str, offload: str, quirks: str
@@ -383,14 +389,8 @@ def has_loop(loop: str, stage: int, offload: str, quirks: str) -> bool:
 @suite.options(
     where=has_loop,
     sample=True,
-    quick={
-        "loop": ["recompute", "own-boundary"],
-        "stage": [3],
-        "precision": ["bf16"],
-        "offload": ["none"],
-        "quirks": ["all"],
-    },
-    bench=NO_BENCH,
+    quick=LEFT_OUT,
+    bench=LEFT_OUT,
 )
 def zero_loops(
     rank: Rank, loop: str, stage: int, precision: str, offload: str, quirks: str
@@ -413,7 +413,7 @@ def zero_loops(
 
 
 @suite(stage=STAGES, precision=["fp32", "bf16"], needs=NEEDS)
-@suite.options(quick={"stage": [0, 2], "precision": ["bf16"]}, bench=NO_BENCH)
+@suite.options(quick={"stage": [2], "precision": ["bf16"]}, bench=LEFT_OUT)
 def zero_start(rank: Rank, stage: int, precision: str) -> None:
     """`initialize` gives every rank the first one's weights, and trains nothing."""
     job = AwkwardTraining(rank, "all", precision)
@@ -429,9 +429,14 @@ def zero_start(rank: Rank, stage: int, precision: str) -> None:
     job.check_restored(trainer)
 
 
-@suite(stage=STAGES, offload=["none", "optimizer"], needs=NEEDS)
-@suite.options(where=can_offload, quick={"stage": [2], "offload": ["none"]}, bench=NO_BENCH)
-def zero_loss_scale(rank: Rank, stage: int, offload: str) -> None:
+@suite(stage=STAGES, offload=["none", "optimizer"], grows=[False, True], needs=NEEDS)
+@suite.options(
+    start=lambda stage, grows: "fork" if grows else apart(stage, "fp16"),
+    where=can_offload,
+    quick={"stage": [2], "offload": ["none"], "grows": [False]},
+    bench=LEFT_OUT,
+)
+def zero_loss_scale(rank: Rank, stage: int, offload: str, grows: bool) -> None:
     """A loss scale that starts too high comes down, grows again, and never changes an update."""
     job = Training(rank, precision="fp16", optimizer="sgd")
     scaling = {"enabled": True, "initial_scale_power": 22, "loss_scale_window": 2, "hysteresis": 1}
@@ -443,8 +448,9 @@ def zero_loss_scale(rank: Rank, stage: int, offload: str) -> None:
         before = trainer.loss_scale
         job.check_overflow(trainer, trainer.engine.module.embedding)
         check_equal("after an overflow", books(trainer), {"the loss scale": before / 2})
-    job.check(trainer, steps=3)
-    check_equal("three steps after an overflow", books(trainer), {"the loss scale": before})
+    job.check(trainer, steps=3 if grows else 1)
+    if grows:
+        check_equal("three steps after an overflow", books(trainer), {"the loss scale": before})
 
 
 @suite(
@@ -457,8 +463,8 @@ def zero_loss_scale(rank: Rank, stage: int, offload: str) -> None:
 @suite.options(
     where=lambda export, stage: stage > 0 or export in ("16-bit", "weights"),
     sample=True,
-    quick={"export": ["16-bit", "fp32"], "stage": [3], "precision": ["bf16"], "quirks": ["all"]},
-    bench=NO_BENCH,
+    quick={"export": ["fp32"], "stage": [3], "precision": ["bf16"], "quirks": ["all"]},
+    bench=LEFT_OUT,
 )
 def zero_export(rank: Rank, export: str, stage: int, precision: str, quirks: str) -> None:
     """Each way to take a model out of a run gives the weights that were trained."""
@@ -531,7 +537,7 @@ SCHEDULES: dict[str, tuple[dict[str, Any], Any]] = {
 
 
 @suite(schedule=list(SCHEDULES), stage=[0, 2, 3], needs=NEEDS)
-@suite.options(quick={"schedule": ["WarmupDecayLR"], "stage": [2]}, bench=NO_BENCH)
+@suite.options(quick={"schedule": ["WarmupDecayLR"], "stage": [2]}, bench=LEFT_OUT)
 def zero_schedule(rank: Rank, schedule: str, stage: int) -> None:
     """DeepSpeed's own schedules move each group at its rate, with accumulation and a restart."""
     import deepspeed

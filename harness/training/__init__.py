@@ -1,6 +1,6 @@
 """For suites: model presets, the single-process reference, and comparisons with it."""
 
-from harness.training.awkward import QUIRKS, AwkwardTraining
+from harness.training.awkward import QUIRK_MIXES, QUIRKS, AwkwardTraining
 from harness.training.compare import Comparison, check_close, check_equal, relative_error
 from harness.training.deepspeed_engine import (
     DeepSpeedTrainer,
@@ -25,6 +25,7 @@ __all__ = [
     "PRECISIONS",
     "PRESETS",
     "QUIRKS",
+    "QUIRK_MIXES",
     "AwkwardTraining",
     "Batch",
     "Comparison",

@@ -25,6 +25,8 @@ QUIRKS = {
     "uneven": "sizes are odd, and a parameter has fewer elements than there are ranks",
     "ragged": "microbatches differ in length, and samples are padded",
 }
+#: An axis of a grid. Each quirk also runs apart from most others, so that one bug can't hide all.
+QUIRK_MIXES = ["none", "frozen+ragged", "unused", "tied+reused", "mixed+uneven", "all"]
 _IGNORED = -100  # Cross-entropy's default.
 
 
@@ -68,10 +70,13 @@ class AwkwardTransformer(Transformer):
         if "uneven" in quirks:
             self.adapter = Adapter(size, 5)
         self.tie()
-        if "frozen" in quirks:
-            self.embedding.requires_grad_("tied" in quirks)
+        self.freeze()
+
+    def freeze(self) -> None:
+        if "frozen" in self.quirks:
+            self.embedding.requires_grad_("tied" in self.quirks)
             self.blocks[0].requires_grad_(False)
-            self.get_submodule(f"blocks.{preset.layers - 1}.up").weight.requires_grad_(False)
+            self.get_parameter(f"blocks.{len(self.blocks) - 1}.up.weight").requires_grad_(False)
 
     def tie(self) -> None:
         """Call it again after anything that replaces parameters one module at a time."""

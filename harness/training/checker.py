@@ -223,8 +223,8 @@ class ReferenceChecker(AgreementChecker):
                 pairs.append(
                     _Pair(subject, "gradient_error", gradient, expected.gradients[name], tolerance)
                 )
-            elif gradient is not None and name in self._trained:
-                subject += ", which is unused,"
+            elif gradient is not None:
+                subject += f", which is {'unused' if name in self._trained else 'frozen'},"
                 zeros = torch.zeros_like(self.weights[name])
                 pairs.append(_Pair(subject, "gradient_error", gradient, zeros, lambda: 0.0))
 

@@ -16,7 +16,8 @@ def restart_whole(job: Training, first: Trainer, start: Callable[[], Trainer]) -
     from torch.distributed.checkpoint import state_dict
 
     job.rank.phase("save")
-    options = state_dict.StateDictOptions(full_state_dict=True)
+    # A parameter that was never used has no optimizer state, which a strict load refuses.
+    options = state_dict.StateDictOptions(full_state_dict=True, strict=False)
     state = state_dict.get_state_dict(first.model, first.optimizer, options=options)
     weights, optimizer = copy.deepcopy(state)
     job.check_exported(weights)

@@ -7,8 +7,10 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from harness.training.trainer import Batch, Loss, call_model, move_batch, named_parameters
@@ -59,7 +61,8 @@ class ReferenceModel:
         for batch in batches:
             inputs, targets = move_batch(batch, self.device, self.dtype)
             self.model.zero_grad()
-            with during_forward:
+            # DeepSpeed's zero.Init replaces F.linear for good, and it must not judge itself.
+            with during_forward, mock.patch.object(F, "linear", torch._C._nn.linear):
                 output = call_model(self.model, inputs)
             loss = self._loss(output, targets)
             loss.backward()

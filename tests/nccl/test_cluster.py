@@ -8,7 +8,7 @@ from tests.support.cli import REPOSITORY
 from tests.support.cluster_runs import job_id_in
 from tests.support.stand_ins import GOOD, order
 
-PLAIN = "not (zero_offload or zero_accumulation or zero_resume or strategy=)"
+PLAIN = "not (zero_ or tensor_parallel_ or three_dimensions or quirks= or strategy=)"
 CHOSEN = "--profile", "full", "--ranks", 4, "-k", f"{PLAIN} and (precision=bf16 or fsdp_fp8)"
 
 

@@ -41,7 +41,7 @@ def test_emulated_fp8_is_labelled_and_counted(run):
 
 def test_a_deepspeed_that_forgets_the_loss_scale_is_named(run):
     case = run.cases.set_index("case").loc["fp16_on_any_cpu[ranks=2,stage=0]"]
-    named = case["status"] == "skipped" and "without having scaled the loss" in case["message"]
+    named = case["status"] == "failed" and "times the reference's" in case["message"]
     assert named or case["status"] == "passed", case["message"]
 
 
