@@ -52,8 +52,9 @@ class BugReport:
     def _blocks(self) -> Iterator[str]:
         attempt, stack = self.attempt, self.subject.original.stack
         regression = self.subject.regression
-        how = regression.complaint if regression else f"{attempt.failure} in {attempt.phase}"
-        yield f"# {_inline(f'{attempt.case}: {how}')}"
+        how = f"{attempt.failure} in {attempt.phase}"
+        how = f"it {regression.complaint}" if regression else how
+        yield f"# {_inline(attempt.case)}: {_inline(how)}"
         yield _inline(sentence(self.subject, self.conclusion))
         yield "## To reproduce"
         yield _fenced(self.command, "sh")
@@ -66,10 +67,10 @@ class BugReport:
         yield "## What happens"
         size = f"{plural(attempt.ranks, 'rank')} on {plural(attempt.nodes, 'node')}"
         yield f"With {size}, on {_inline(attempt.backend)}:"
-        yield _fenced(f"it {how}" if regression else "\n".join([attempt.message, *attempt.details]))
+        yield _fenced(how if regression else "\n".join([attempt.message, *attempt.details]))
         yield from () if regression else self._logs()
         if self.conclusion.findings:
-            yield "## It passes"
+            yield "## It comes back" if regression else "## It passes"
             yield "\n".join(f"- {_inline(finding.text)}" for finding in self.conclusion.findings)
         if self.trials.tried:
             yield "## What was tried"
@@ -99,7 +100,7 @@ class BugReport:
             + [str(tally[outcome] or "") for outcome in Outcome]
             for variant, tally in list(self.trials.tried.values())[:_MOST_ROWS]
         ]
-        return _table(["change", *(outcome.value for outcome in Outcome)], rows)
+        return _table(["change", *map(self.subject.word_for, Outcome)], rows)
 
     def _environment(self) -> Iterator[str]:
         """The failing stack, beside those on either side of a finding."""

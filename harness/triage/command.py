@@ -231,8 +231,7 @@ class Prober:
         original, failure = self._subject.original, self._subject.failure
         if regression := self._subject.regression:
             outcome = regression.outcome(variant)
-            verdict = {Outcome.SAME: "worse", Outcome.PASSED: "not worse"}.get(outcome)
-            self._say(verdict or outcome.value, variant, regression.figure(variant))
+            self._say(self._subject.word_for(outcome), variant, regression.figure(variant))
             return outcome
         attempt = self.attempt(variant)
         outcome = outcome_of(attempt, failure)

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from harness.comparison import statistics
-from harness.comparison.changes import Change
-from harness.comparison.compare import compare, gravity
-from harness.comparison.measures import Kind, Measure, combine_ranks
+from harness.comparison.changes import TENSORS, Change
+from harness.comparison.compare import Comparison, compare, gravity
+from harness.comparison.divergence import Likeness
+from harness.comparison.measures import STEP, Kind, Measure, combine_ranks
 from harness.model.records import Attempt
 from harness.model.vocabulary import ChangeVerdict, Status
 from harness.results.tables import Run
@@ -26,10 +27,28 @@ _SURE, _MOST_FROM_A_PAIR = math.log(100), math.log(20)
 
 
 def worsenings(run: Run, case: str, good: str, bad: str) -> list[Change]:
-    """How the case is worse on one stack than on the other, the gravest first.
+    """How the case is worse on one stack than on the other.
 
     A cost need only look worse: triage launches it again until that is settled.
     """
+
+    def is_worse(change: Change) -> bool:
+        if change.verdict == ChangeVerdict.INCONCLUSIVE and change.measure and change.ratio:
+            cost = 1 / change.ratio if change.measure.kind is Kind.RATE else change.ratio
+            return not change.minor and cost > 1 + run.manifest.policy.time_threshold
+        return change.verdict in (ChangeVerdict.SLOWER, ChangeVerdict.DRIFT)
+
+    return list(filter(is_worse, _compared(run, case, good, bad).changes))
+
+
+def to_follow(changes: list[Change]) -> Change:
+    """The gravest. Among equals, the first tensor and the whole step tell the most."""
+    return min(
+        changes, key=lambda c: (gravity(c)[:-1], c.metric not in (TENSORS, STEP.name), gravity(c))
+    )
+
+
+def _compared(run: Run, case: str, good: str, bad: str) -> Comparison:
     manifest = replace(
         run.manifest,
         stacks=[{"name": good}, {"name": bad}],
@@ -38,15 +57,7 @@ def worsenings(run: Run, case: str, good: str, bad: str) -> list[Change]:
     attempts = [a for a in run.attempts if a.case == case and a.stack in (good, bad)]
     # Launches that had neighbours give no verdict, but do give a hint.
     attempts = [replace(attempt, exclusive=True, comparable=True) for attempt in attempts]
-    changes = compare(Run(run.path, manifest, attempts, [])).changes
-
-    def is_worse(change: Change) -> bool:
-        if change.verdict == ChangeVerdict.INCONCLUSIVE and change.measure and change.ratio:
-            cost = 1 / change.ratio if change.measure.kind is Kind.RATE else change.ratio
-            return not change.minor and cost > 1 + manifest.policy.time_threshold
-        return change.verdict in (ChangeVerdict.SLOWER, ChangeVerdict.DRIFT)
-
-    return sorted(filter(is_worse, changes), key=gravity)
+    return compare(Run(run.path, manifest, attempts, []))
 
 
 class _Unmeasured(Exception):
@@ -151,5 +162,10 @@ class Divergence:
             return _Unmeasured(attempt).outcome
         # The variant may be the good stack itself: a job that differs from itself has no remedy.
         sides = [replace(reference, stack="good"), replace(attempt, stack="tried")]
-        changes = worsenings(self.run_of(sides), attempt.case, "good", "tried")
-        return Outcome.SAME if any(c.metric == self.metric for c in changes) else Outcome.PASSED
+        comparison = _compared(self.run_of(sides), attempt.case, "good", "tried")
+        verdicts = {change.verdict for change in comparison.changes if change.metric == self.metric}
+        if ChangeVerdict.DRIFT in verdicts:
+            return Outcome.SAME
+        unjudged = verdicts - {ChangeVerdict.SAME}
+        unknown = any(item.likeness == Likeness.UNKNOWN for item in comparison.tensors)
+        return Outcome.UNTESTED if unjudged or unknown else Outcome.PASSED

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.comparison.changes import Change
-from harness.comparison.compare import gravity
 from harness.errors import UsageError, unknown
 from harness.model.records import Attempt, Manifest, StackOnNode, from_json
 from harness.model.specs import Case, Stack, case_id
@@ -25,7 +24,7 @@ from harness.results import store
 from harness.results.tables import load_run
 from harness.selection import matches
 from harness.stacks.proof import as_asked
-from harness.triage.regressions import worsenings
+from harness.triage.regressions import to_follow, worsenings
 from harness.triage.variant import Point, Variant, placement, script_points
 
 _MOST_LISTED = 8
@@ -159,7 +158,7 @@ def _chosen_regression(
     if len({change.case for change in changes}) > 1:
         several = _listed([passed[change.case, change.stack] for change in changes])
         raise UsageError(f"{wanted} selects several regressions. Name one: {several}.")
-    change = min(changes, key=gravity)
+    change = to_follow(changes)
     return passed[change.case, change.stack], change
 
 

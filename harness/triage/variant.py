@@ -119,6 +119,10 @@ class Subject:
     nccl_versions: dict[str, str] = field(default_factory=dict)  # what each `nccl` loaded as
     regression: Regression | None = None  # if so, `failure` is a launch that passed
 
+    def word_for(self, outcome: Outcome) -> str:
+        words = {Outcome.SAME: "worse", Outcome.PASSED: "not worse"} if self.regression else {}
+        return words.get(outcome, outcome.value)
+
     def suspects_first(self, hosts: tuple[str, ...]) -> list[str]:
         failure = self.failure
         suspects = {rank.host for rank in failure.rank_results if rank.rank in failure.culprits}

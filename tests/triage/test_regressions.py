@@ -65,6 +65,7 @@ def test_the_setting_that_costs_the_speed_is_found_through_noise_and_drift(unit,
     assert "comes back with D unset (stack old) instead of D=1" in found()["summary"]
     assert "--repeat 5 --stack old --stack new" in found()["reproduce"]
     assert harness.load("found").cases.exclusive.all()
+    assert "| change | not worse | worse |" in Path("found/bug-report.md").read_text()
 
 
 def test_a_slowdown_that_was_luck_has_no_remedy():
