@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import secrets
 import sys
@@ -64,6 +65,8 @@ class Session:
 
     def connect(self, options: ClusterOptions) -> Cluster:
         self.cluster = self._connection.enter_context(connect(options))
+        # Needed only at the end, but free now, while Ray starts a worker.
+        importlib.import_module("harness.report.files")
         return self.cluster
 
     def begin(self, request: Request, plan: Plan, repeatable: bool = True, cwd: str = "") -> None:
@@ -72,9 +75,9 @@ class Session:
         `cwd` is where the ranks start, if not here.
         """
         cluster, say, earlier = self.cluster, self.display.say, self.destination.earlier
-        # An embedded Ray's only node is this machine, which has the user's files.
+        # An embedded Ray's only node is this machine, which has our code and the user's files.
         with contextlib.chdir(cwd := cwd or os.getcwd()):
-            packed = pack([], []) if cluster.embedded else pack(plan.files, request.arguments)
+            packed = b"" if cluster.embedded else pack(plan.files, request.arguments)
         shipment = Shipment(packed, sorted(plan.needs), cwd)
         manifest = _manifest(request, plan, cluster, repeatable)
         if earlier:

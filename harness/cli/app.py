@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import errno
+import gc
 import importlib
 import io
 import os
@@ -68,6 +70,9 @@ def main() -> None:
         if stream := getattr(sys, name):
             raw = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
             setattr(sys, name, io.TextIOWrapper(raw, stream.encoding, stream.errors, None, True))
+    # By default the collector walks what Ray and pandas import, again and again, and at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     with signals.stoppable():
         sys.exit(exit_status(sys.argv[1:]))
 

@@ -26,14 +26,15 @@ class NodeActor:
         if ray.get_runtime_context().get_node_id() != node_id:
             raise RuntimeError("Ray gave up on the node")
         scratch = Path(tempfile.mkdtemp(prefix="rankcheck-node-"))
-        try:
-            zipfile.ZipFile(io.BytesIO(bundle)).extractall(scratch)
-        except OSError as error:
-            shutil.rmtree(scratch)
-            raise OSError(f"can't write to {scratch.parent}: {error.strerror}") from None
-        sys.path.insert(0, str(scratch / "code"))
-        for name in [name for name in sys.modules if name.partition(".")[0] == "harness"]:
-            del sys.modules[name]
+        if bundle:  # The embedded Ray's worker has imported the driver's own copy.
+            try:
+                zipfile.ZipFile(io.BytesIO(bundle)).extractall(scratch)
+            except OSError as error:
+                shutil.rmtree(scratch)
+                raise OSError(f"can't write to {scratch.parent}: {error.strerror}") from None
+            sys.path.insert(0, str(scratch / "code"))
+            for name in [name for name in sys.modules if name.partition(".")[0] == "harness"]:
+                del sys.modules[name]
         from harness.model.orders import NodeSetup
         from harness.node.agent import NodeAgent
 

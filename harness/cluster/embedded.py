@@ -22,6 +22,7 @@ _MOST_CPU_SLOTS = 8
 # Ray's sockets lie some 70 characters below its directory, and a socket's path holds 107.
 _LONGEST_TEMP_PATH = 16
 _UNUSED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
+_WORKER = str(Path(__file__).absolute().with_name("worker.py"))
 _RAYLET_OPTIONS = (
     "--num_prestart_python_workers=1",  # for our one actor
     # A raylet insists on two agents, and waits for their ports. `cat` ends with it, as they do.
@@ -50,6 +51,7 @@ def embedded_ray() -> Iterator[dict[str, str]]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_TMPDIR": str(directory),
+        "RAY_enable_worker_prestart": "1",
         "RAY_prestart_worker_first_driver": "0",
         "RAY_enable_metrics_collection": "0",
         "RAY_memory_monitor_refresh_ms": "0",  # it kills the supervisor; ours ends the rank
@@ -57,8 +59,8 @@ def embedded_ray() -> Iterator[dict[str, str]]:
         "RAY_raylet_start_wait_time_s": "300",  # Ray's 30 s are too few on a busy machine
     }
     try:
-        with _variables(private):
-            import ray
+        # Ray would import pyarrow, pydantic and starlette, to send values that we never send.
+        with _variables(private), mock.patch("ray.util.serialization_addons.apply"):
             from ray._raylet import AuthenticationTokenLoader
 
             AuthenticationTokenLoader.instance().reset_cache()  # of an earlier Ray in this process
@@ -76,7 +78,7 @@ def embedded_ray() -> Iterator[dict[str, str]]:
                     )
                 yield restored
             finally:
-                ray.shutdown()
+                _shut_down()
     finally:
         janitor.close()
 
@@ -87,6 +89,18 @@ def init_ray(**options: Any) -> None:
 
     with postponing_stops(), mock.patch("ray._private.utils.set_sigterm_handler"):
         ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+
+
+def _shut_down() -> None:
+    """Ray's processes hold nothing to save, and would take most of a second to leave politely."""
+    import ray
+    from ray._private.node import Node
+
+    kill_all = Node.kill_all_processes
+    with mock.patch.object(
+        Node, "kill_all_processes", lambda node, **_: kill_all(node, check_alive=False, wait=True)
+    ):
+        ray.shutdown()
 
 
 @contextlib.contextmanager
@@ -118,6 +132,7 @@ def _without_unused_services() -> Iterator[None]:
     with (
         mock.patch.multiple(node.Node, **dict.fromkeys(_UNUSED_SERVICES, lambda *_, **__: None)),
         mock.patch.object(services, "start_ray_process", start_lightly),
+        mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", _WORKER),
         mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
         # Ray reads these once, and the caller's program may have imported it before us.
         mock.patch.multiple(

@@ -33,7 +33,9 @@ _HOUSEKEEPING = (b"pt_tcpstore", b"pt_nccl_")
 _WORKERS = (b"pt_data_", b"pt_autograd")
 _OUTPUT_READ = 1 << 14
 _LINES_REMEMBERED = 256
-_TIMES = re.compile(rb"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?|\d{10}[\d.]*|\d[\d.]* ?(?:m?s|sec\w*|min\w*)\b")
+_TIMES = re.compile(
+    rb"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?|\d{10}[\d.]*|\d[\d.]* ?(?:m?s|sec\w*|min\w*)\b"
+)
 _WAITING = re.compile(
     rb"\b(?:waiting|waited|wait for|retry(?:ing)?|polling|sleeping|not (?:yet|ready)|still|"
     rb"heartbeat|alive)\b",
@@ -202,9 +204,9 @@ def _thread(pid: int, number: int, cpu: float) -> Thread:
     task = Path(f"/proc/{pid}/task/{number}")
     name, _, fields = (task / "stat").read_bytes().partition(b"(")[2].rpartition(b")")
     _, queued, turns = map(int, _optional(task / "schedstat").split() or (0, 0, 0))
-    read, written, reads, writes, fetched = [
-        *map(int, _optional(task / "io").split()[1:10:2])
-    ] or [0] * 5
+    read, written, reads, writes, fetched = [*map(int, _optional(task / "io").split()[1:10:2])] or [
+        0
+    ] * 5
     usage = Usage(cpu, queued / 1e9, turns, read, reads, written, writes, fetched)
     return Thread(pid, name, fields.split()[0] == b"D", usage)
 

@@ -83,6 +83,7 @@ class Unpacked:
 
     def __init__(self, scratch: Path, directory: str | None) -> None:
         self._scratch = scratch
+        self._suites = f"{builtin_suites()}/"
         self._upload = f"{directory}/" if directory and in_ray_cache(Path(directory)) else ""
         copies = scratch / _FILES
         self._in_place = all(
@@ -110,8 +111,7 @@ class Unpacked:
 
     def as_named(self, text: str) -> str:
         """Text with the copies' paths as the user knows them."""
-        text = text.replace(f"{self._scratch}/{_CODE}/harness/builtin_suites/", "suites/")
-        text = text.replace(f"{self._scratch}/{_CODE}/", "")
+        text = text.replace(self._suites, "suites/").replace(f"{PACKAGE}/", "harness/")
         return text.replace(f"{self._scratch}/{_FILES}", "").replace(self._upload, "")
 
 

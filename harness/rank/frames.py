@@ -8,11 +8,16 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
+from harness.paths import builtin_suites
 from harness.rank.outcome import WrongResult, as_ranks
 
 Frame = tuple[str, int, str]  # file, line, function
 
-_LIBRARY = re.compile(r"/(?:site|dist)-packages/|/lib/python\d[\d.]*/|/harness/(?!builtin_)|^<")
+_SUITES = f"{builtin_suites()}/"
+# A built-in suite's lines are the case's own, wherever the package is installed.
+_LIBRARY = re.compile(
+    rf"^(?!{re.escape(_SUITES)})(?:<|.*/(?:(?:site|dist)-packages|lib/python\d[\d.]*|harness)/)"
+)
 _TESTING = re.compile(r"/(?:torch|numpy)/testing/|/harness/training/|/unittest/")
 _TRAINING = re.compile(r"-packages/(?:torch|deepspeed)/")
 _LONGEST_TEXT = 20_000
@@ -47,7 +52,7 @@ def describe_error(error: BaseException, phase: str) -> dict[str, Any]:
         "culprits": as_ranks(getattr(error, "culprits", None))
         if isinstance(error, WrongResult)
         else None,
-        "own": not _LIBRARY.search(file) and "/builtin_suites/" not in file,
+        "own": not _LIBRARY.search(file) and not file.startswith(_SUITES),
     }
 
 

@@ -95,8 +95,10 @@ def _be_server(names: Sequence[str], descriptor: int) -> _Request:
             request = _serve(requests)
 
     with socket.socket(fileno=descriptor) as requests:
+        gc.disable()  # Imports make little garbage, and looking for it takes a fifth of their time.
         with _before_cuda_starts(serve_from_here):
             missing = _import(names)
+        gc.enable()
         if request is not None:
             return request
         ready = {"missing": missing, "forkable": rehearsing or _forkable()}
