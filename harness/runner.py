@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from collections.abc import Iterator
 from functools import partial
@@ -37,6 +38,7 @@ def execute(request: Request, out: str | None = None, resumed: str | None = None
 def run_cases(session: Session, request: Request, plan: Plan) -> str | None:
     """Returns why the run was cut short, if it was."""
     display, path = session.display, session.directory.path
+    display.live = True
     try:
         total = 0
         for tasks in _batches(session, request, plan):
@@ -45,7 +47,11 @@ def run_cases(session: Session, request: Request, plan: Plan) -> str | None:
                 for attempt in session.run(tasks, partial(rerun_command, request)):
                     display.finished(attempt)
     except KeyboardInterrupt as stop:
-        return _cut_short(session, signals.reason(stop))
+        reason = _cut_short(session, signals.reason(stop))
+        with contextlib.suppress(KeyboardInterrupt, OSError):
+            for attempt in session.cancel(partial(rerun_command, request)):
+                display.finished(attempt)
+        return reason
     except OSError as error:
         return _cut_short(session, f"can't write to {path}: {error.strerror}")
     except UsageError as error:

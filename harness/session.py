@@ -5,29 +5,26 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-import secrets
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
-from datetime import datetime
 from typing import TYPE_CHECKING
 
-import harness
 from harness.cluster.client import Cluster
 from harness.cluster.connection import connect
 from harness.cluster.placement import describe
 from harness.cluster.scheduler import Scheduler
 from harness.diagnosis.company import in_company
-from harness.diagnosis.judge import judge, undiagnosed
+from harness.diagnosis.judge import judged
 from harness.diagnosis.known_bugs import with_bugs
-from harness.model.evidence import Diagnosis, LaunchEvidence
+from harness.model.evidence import LaunchEvidence
 from harness.model.orders import ClusterOptions, Shipment, Task
-from harness.model.records import Attempt, Manifest, Verdict
+from harness.model.records import Attempt, Verdict
 from harness.node.bundle import pack
 from harness.node.inspection import HostFacts
 from harness.plan import resume
-from harness.plan.commit import commit_of
+from harness.plan.manifest import manifest_of
 from harness.plan.planner import Plan
 from harness.plan.request import Request
 from harness.redact import Redactor
@@ -37,7 +34,6 @@ from harness.results.destination import Destination
 from harness.results.recording import attempt_of, files_of, stacks_of
 from harness.results.verdict import standing, with_gap
 from harness.reuse import Reuse
-from harness.stacks.proof import as_asked
 
 if TYPE_CHECKING:
     from harness.results.tables import Run
@@ -79,7 +75,16 @@ class Session:
         with contextlib.chdir(cwd := cwd or os.getcwd()):
             packed = b"" if cluster.embedded else pack(plan.files, request.arguments)
         shipment = Shipment(packed, sorted(plan.needs), cwd)
-        manifest = _manifest(request, plan, cluster, repeatable)
+        nodes = [
+            {
+                "host": node.host,
+                "address": node.address,
+                "slots": node.slots,
+                "gpus": node.slots if cluster.resource == "GPU" else 0,
+            }
+            for node in cluster.present_nodes()
+        ]
+        manifest = manifest_of(request, plan, cluster.backend, nodes, repeatable)
         if earlier:
             resume.check_same_plan(earlier, manifest.fingerprint, cluster.backend)
         self.display.redactor = redactor = Redactor(
@@ -90,7 +95,9 @@ class Session:
         self.directory = self.destination.open(manifest, redactor, say)
         self._earlier_stacks = list(self.directory.stacks.values())
         self._numbers = Counter((a.case, a.stack) for a in store.read_attempts(self.directory.path))
-        self._scheduler = self._connection.enter_context(Scheduler(cluster, shipment, say))
+        self._scheduler = self._connection.enter_context(
+            Scheduler(cluster, shipment, say, self._hear)
+        )
         present = describe([node.slots for node in cluster.present_nodes()], cluster.unit)
         say(f"{present}, {cluster.backend}; results in {self.destination.name}")
 
@@ -98,11 +105,16 @@ class Session:
         self, tasks: Iterable[Task], rerun: Callable[..., str] = lambda *_: ""
     ) -> Iterator[Attempt]:
         """Yield each attempt once it is on disk. `rerun` is `rerun_command`, given its request."""
-        reuse = Reuse(self._scheduler, lambda launch: _diagnosis(launch).status)
+        reuse = Reuse(self._scheduler, lambda launch: judged(launch).status)
         # What never fitted was skipped at first. The rest can't pass by losing its nodes.
         for launch in reuse.run(tasks, fitted_once=self.destination.earlier is not None):
             before = launch.in_company.before if launch.in_company else []
             yield self._record(launch, rerun(launch.task.case, launch.turn.stack.name, before))
+
+    def cancel(self, rerun: Callable[..., str]) -> Iterator[Attempt]:
+        """After a `run` was interrupted: record the users' jobs that it had under way."""
+        for launch in self._scheduler.cancel():
+            yield self._record(launch, rerun(launch.task.case, launch.turn.stack.name))
 
     def run_each(self, tasks: list[Task]) -> list[Attempt]:
         """For tasks of one turn each, the attempts that stand, in the same order."""
@@ -137,6 +149,10 @@ class Session:
             verdict = with_gap(verdict, f"the copy at {self.destination.name} is not whole")
         return verdict, report
 
+    def _hear(self, case: str, stack: str, output: list[str]) -> None:
+        number = self._numbers[self.directory.case_id(case), self.directory.redact(stack)] + 1
+        self.directory.add_output(case, stack, number, self.display.relay(case, stack, output))
+
     def _record(self, launch: LaunchEvidence, rerun: str) -> Attempt:
         directory, case, stack = self.directory, launch.task.case.id, launch.turn.stack.name
         stacks = list(stacks_of(launch))
@@ -146,49 +162,10 @@ class Session:
         folder = directory.add_evidence(case, stack, self._numbers[key], dict(files_of(launch)))
         for row in stacks:
             directory.add_stack(row)
-        diagnosis = in_company(_diagnosis(launch), launch.in_company)
+        diagnosis = in_company(judged(launch), launch.in_company)
         attempt = attempt_of(
             launch, diagnosis, number=self._numbers[key], folder=folder, rerun=rerun
         )
         with contextlib.suppress(Exception):  # The failure then stands, unexcused.
             attempt = with_bugs(attempt, launch)
         return directory.add_attempt(attempt)
-
-
-def _diagnosis(launch: LaunchEvidence) -> Diagnosis:
-    try:
-        return judge(launch)
-    except Exception as error:  # It costs an explanation, and never the run.
-        return undiagnosed(launch, error)
-
-
-def _manifest(request: Request, plan: Plan, cluster: Cluster, repeatable: bool) -> Manifest:
-    return Manifest(
-        id=secrets.token_hex(6),
-        started=datetime.now().astimezone().isoformat(timespec="seconds"),
-        command=["rankcheck", *sys.argv[1:]],
-        backend=cluster.backend,
-        profile=request.profile,
-        stacks=[{"name": stack.name, **as_asked(stack)} for stack in plan.stacks],
-        cases=[asdict(case) for case in plan.cases],
-        repeat=request.repeat,
-        nodes=[
-            {
-                "host": node.host,
-                "address": node.address,
-                "slots": node.slots,
-                "gpus": node.slots if cluster.resource == "GPU" else 0,
-            }
-            for node in cluster.present_nodes()
-        ],
-        policy=replace(plan.policy, strict=request.strict),
-        named_suites=plan.named_suites,
-        sized=plan.sized,
-        narrowed=bool(request.targets or request.script or request.expression or not repeatable),
-        request=asdict(request) if repeatable else {},
-        fingerprint=resume.fingerprint(request, plan),
-        rankcheck=harness.__version__,
-        commit=commit_of(request.directory),
-        tags=request.tags,
-        auto_repeat=request.budget is not None,
-    )

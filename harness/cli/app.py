@@ -20,7 +20,7 @@ from harness.errors import UsageError
 from harness.model.vocabulary import ExitStatus
 from harness.redact import Redactor
 
-_COMMANDS = "run list exec explain compare history triage doctor report submit stacks"
+_COMMANDS = "run list exec watch explain compare history triage doctor report submit stacks"
 # How Typer reports Ctrl+C.
 _INTERRUPTED = 130
 

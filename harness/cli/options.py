@@ -69,9 +69,7 @@ def placement_options(
         float | None,
         Option(metavar="MINUTES", min=0, help="For --repeat auto's further rounds. Default: 10."),
     ] = None,
-    tag: Annotated[
-        list[str] | None, Option(metavar="NAME[=VALUE]", help="A note for compare and history.")
-    ] = None,
+    tag: Tags = None,
 ) -> dict[str, Any]:
     sizes = {}
     for name, text in (("ranks", ranks), ("nodes", nodes)):
@@ -115,11 +113,11 @@ def suite_options(
 def patience_options(
     timeout: Annotated[
         float | None,
-        Option(metavar="S", min=0.1, help="The longest that a case may take. Default: 900."),
+        Option(
+            metavar="S", min=0.1, help="The longest that a case may take. A suite's default: 900."
+        ),
     ] = None,
-    stall: Annotated[
-        float, Option(metavar="S", min=1, help="Call it a hang after S seconds without progress.")
-    ] = 30,
+    stall: Stall = 30,
     exclusive: Annotated[
         bool, Option("--exclusive", help="Give each case its nodes to itself.")
     ] = False,
@@ -134,6 +132,12 @@ Targets = Annotated[
 Out = Annotated[
     str | None, Option(metavar="DIR", help="The run directory. Default: a new one in reports/.")
 ]
+Stall = Annotated[
+    float, Option(metavar="S", min=1, help="Call it a hang after S seconds without progress.")
+]
+Tags = Annotated[
+    list[str] | None, Option(metavar="NAME[=VALUE]", help="A note for compare and history.")
+]
 Resume = Annotated[str | None, Option(metavar="DIR", help="Finish a run that was cut short.")]
 
 
@@ -146,6 +150,10 @@ def merged(*groups: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _evaluated(annotation: Any, function: Callable[..., Any]) -> Any:
+    return eval(annotation, function.__globals__) if isinstance(annotation, str) else annotation
+
+
 def with_options(
     **groups: Callable[..., Any],
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -155,7 +163,7 @@ def with_options(
         return [
             parameter.replace(
                 kind=inspect.Parameter.KEYWORD_ONLY,
-                annotation=eval(parameter.annotation, function.__globals__),
+                annotation=_evaluated(parameter.annotation, function),
             )
             for parameter in inspect.signature(function).parameters.values()
             if parameter.name not in groups

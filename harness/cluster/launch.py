@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import secrets
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from harness.cluster.client import ANSWER_SECONDS, NodeClient, ask
-from harness.diagnosis.progress import Watch, starting_allowance
-from harness.model.evidence import CaseEvidence, NodeReport, Obstacle, Ran, Stopped, Unready
+from harness.diagnosis.progress import Watch, combined, starting_allowance
+from harness.model.evidence import Obstacle, Ran, Stopped, Unready
 from harness.model.orders import LAST_START_SECONDS, Order, Task
 from harness.model.specs import Stack
 from harness.model.vocabulary import Backend, Ending
@@ -19,7 +20,13 @@ _PULSE_SECONDS = 0.25
 
 
 def launch(
-    nodes: Sequence[NodeClient], layout: list[list[str]], task: Task, stack: Stack, backend: Backend
+    nodes: Sequence[NodeClient],
+    layout: list[list[str]],
+    task: Task,
+    stack: Stack,
+    backend: Backend,
+    heard: Callable[[list[str]], None] = lambda output: None,
+    cancelled: threading.Event | None = None,
 ) -> tuple[Ran | Unready | Stopped, float]:
     """What came of it, and the seconds that it ran. Raises NodeLost, AgentError or Cancelled."""
     case, settings = task.case, task.settings
@@ -58,30 +65,18 @@ def launch(
         ending = None
         while ending is None:
             pulses = ask(nodes, lambda node: node.watch(key, _PULSE_SECONDS))
+            if output := [piece for pulse in pulses for piece in pulse.output]:
+                heard(output)
             ending = watch.update(pulses, time.monotonic())
+            if cancelled and cancelled.is_set():
+                ending = ending or Ending.CANCEL
         seconds = time.monotonic() - started
-        ask(nodes, lambda node: node.freeze(key), limit=3 * ANSWER_SECONDS)
+        last = ask(nodes, lambda node: node.freeze(key), limit=3 * ANSWER_SECONDS)
+        if output := [piece for pieces in last for piece in pieces]:
+            heard(output)
         reports = ask(nodes, lambda node: node.finish(key), limit=6 * ANSWER_SECONDS)
     except BaseException:
         for node in nodes:
             node.abandon(key)
         raise
-    return Ran(_combined(reports, ending, watch, backend), reports, shares_gpus(layout)), seconds
-
-
-def _combined(
-    nodes: Sequence[NodeReport], ending: Ending, watch: Watch, backend: Backend
-) -> CaseEvidence:
-    ranks = sorted((r for node in nodes for r in node.ranks), key=lambda r: r.evidence.rank)
-    chosen = {rank.backend for rank in ranks if rank.backend}
-    return CaseEvidence(
-        ranks=[rank.evidence for rank in ranks],
-        ending=ending,
-        limit=watch.limit,
-        advancing=watch.advancing,
-        backend=next((known for known in Backend if chosen == {known}), backend),
-        transports=sorted({transport for rank in ranks for transport in rank.transports}),
-        launchers=[node.launcher for node in nodes if node.launcher],
-        versions=next((rank.loaded["versions"] for rank in ranks if rank.loaded), {}),
-        full_directories={node.host: node.full_directory for node in nodes if node.full_directory},
-    )
+    return Ran(combined(reports, ending, watch, backend), reports, shares_gpus(layout)), seconds

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
+from functools import partial
 
 from harness.cluster.client import AgentError, Cancelled, Cluster, NodeLost, ask
 from harness.cluster.launch import launch
@@ -25,6 +26,7 @@ from harness.node.inspection import HostFacts
 _MOST_AT_ONCE = 256
 _WARMED_AT_ONCE = 6
 _RETRIES = 2
+_CANCEL_SECONDS = 20.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +49,18 @@ class _Ended:
     stuck: tuple[int, ...] = ()  # ranks, by their place in the layout
 
 
+#: Takes a job's output, with its case and its stack.
+Listener = Callable[[str, str, list[str]], None]
+
+
 class Scheduler:
     """Its reservation lasts from one `run` to the next, so use it as a context manager."""
 
-    def __init__(self, cluster: Cluster, shipment: Shipment, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, cluster: Cluster, shipment: Shipment, say: Callable[[str], None], hear: Listener
+    ) -> None:
+        self._hear = hear
+        self._cancelled = threading.Event()
         self._cluster = cluster
         self._say = say
         self._pool = SlotPool(cluster, shipment, say)
@@ -58,7 +68,7 @@ class Scheduler:
         self._spreads: dict[Demand, list[int]] = {}
         self._pending: dict[Demand, deque[tuple[Task, int]]] = {}
         self._threads: dict[_Placed, threading.Thread] = {}
-        self._inbox: queue.SimpleQueue[LaunchEvidence | _Ended | BaseException]
+        self._inbox: queue.SimpleQueue[LaunchEvidence | _Ended | BaseException | partial[None]]
         self._inbox = queue.SimpleQueue()
 
     def __enter__(self) -> Scheduler:
@@ -97,8 +107,24 @@ class Scheduler:
                 raise message
             if isinstance(message, _Ended):
                 yield from self._retire(message)
+            elif isinstance(message, partial):
+                message()
             else:
                 yield message
+
+    def cancel(self) -> Iterator[LaunchEvidence]:
+        """In place of the rest of a `run`: end users' jobs, and yield their logs and stacks."""
+        self._cancelled.set()
+        jobs = {placed for placed in self._threads if placed.task.case.function is None}
+        with contextlib.suppress(queue.Empty):
+            while jobs:
+                message = self._inbox.get(timeout=_CANCEL_SECONDS)
+                if isinstance(message, _Ended):
+                    jobs.discard(message.placed)
+                elif isinstance(message, partial):
+                    message()
+                elif isinstance(message, LaunchEvidence) and not message.task.case.function:
+                    yield message
 
     def add(self, task: Task) -> None:
         """One more for the `run` that is under way."""
@@ -223,6 +249,8 @@ class Scheduler:
                 evidence, loss = self._take_turn(placed, turn)
                 self._inbox.put(evidence)
                 stuck = _unkillable(evidence)
+                if self._cancelled.is_set():
+                    break
                 if loss or stuck:
                     ended = _Ended(placed, turns[position + (not evidence.retried) :], loss, stuck)
                     break
@@ -238,8 +266,14 @@ class Scheduler:
         alone = all(held.running == 1 for held in placed.nodes)
         started, loss = time.time(), None
         result: Ran | Unready | Stopped
+
+        def heard(output: list[str]) -> None:
+            self._inbox.put(partial(self._hear, placed.task.case.id, turn.stack.name, output))
+
         try:
-            result, seconds = launch(clients, placed.layout, placed.task, turn.stack, backend)
+            result, seconds = launch(
+                clients, placed.layout, placed.task, turn.stack, backend, heard, self._cancelled
+            )
         except (AgentError, NodeLost) as error:
             loss = error if isinstance(error, NodeLost) else None
             result = Stopped(_obstacle(error), str(error), error.node.host)
@@ -268,7 +302,7 @@ class Scheduler:
             for held, own in zip(placed.nodes, placed.layout, strict=True)
             for gpu in own
         ]
-        for node, gpu in (gpus[rank] for rank in ended.stuck):
+        for node, gpu in (gpus[rank] for rank in ended.stuck if rank < len(gpus)):
             if gpu:
                 quarantined[node.id].add(gpu)
                 self._say(f"GPU {gpu} of {node.host} holds a process that won't die: out of use")

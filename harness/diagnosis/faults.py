@@ -20,6 +20,8 @@ _SIGNAL_CAUSES: dict[int, Cause] = {
     -signal.SIGKILL: Cause.KILLED,
     -signal.SIGTERM: Cause.KILLED,
 }
+# A shell's statuses for a program that it could not start.
+_NOT_RUN = (126, 127)
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,7 @@ def blame_launcher(launcher: LauncherEvidence) -> Diagnosis:
     else:
         failure, error = Failure.CRASH, wording.exit_named(code)
         message = f"{subject} {error}"
+        message += f": {last_line}" if code in _NOT_RUN else ""
     if code == -signal.SIGSEGV and not _is(symptom, Cause.SEGFAULT):
         symptom = None
     return Diagnosis(

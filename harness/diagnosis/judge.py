@@ -12,7 +12,7 @@ from harness.model.causes import Cause
 from harness.model.evidence import Diagnosis, LaunchEvidence, Obstacle, Ran, Stopped, Unready
 from harness.model.specs import Stack
 from harness.model.vocabulary import Failure, Phase, Status
-from harness.stacks.proof import check_loaded
+from harness.stacks.proof import Mismatch, check_loaded
 
 _OBSTACLES: dict[Obstacle, tuple[Status, Cause | None]] = {
     Obstacle.EXCLUDED: (Status.SKIPPED, None),
@@ -34,6 +34,13 @@ def judge(launch: LaunchEvidence) -> Diagnosis:
     if isinstance(result, Unready):
         return _judge_unready(result, stack)
     return _judge_ran(result, stack)
+
+
+def judged(launch: LaunchEvidence) -> Diagnosis:
+    try:
+        return judge(launch)
+    except Exception as error:  # It costs an explanation, and never the run.
+        return undiagnosed(launch, error)
 
 
 def undiagnosed(launch: LaunchEvidence, error: Exception) -> Diagnosis:
@@ -99,6 +106,10 @@ def _judge_unready(unready: Unready, stack: Stack) -> Diagnosis:
 def _judge_ran(ran: Ran, stack: Stack) -> Diagnosis:
     diagnosis = reviewed(diagnose(ran.case), ran.case.ranks)
     mismatch = check_loaded(stack, {rank.evidence.rank: rank.loaded for rank in ran.ranks})
+    other = next((node.other_python for node in ran.nodes if node.other_python), None)
+    if other and not mismatch and (stack.python or stack.torch or stack.pip or stack.cuda):
+        message = f"the launch line ran {other}, which is not the Python of stack {stack.name}"
+        mismatch = Mismatch(f"{message}. Leave out what names or activates an environment", [])
     if mismatch and diagnosis.status == Status.FAILED:
         diagnosis = replace(diagnosis, details=[*diagnosis.details, mismatch.message])
     elif mismatch:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from harness.diagnosis import stalls, wording
@@ -24,6 +24,8 @@ def diagnose(case: CaseEvidence) -> Diagnosis:
     if case.full_directories and diagnosis.failure != Failure.WRONG_RESULT:
         diagnosis = _blame_full_disk(diagnosis, case)
     steps = live_advice(diagnosis.cause or Cause.UNKNOWN, diagnosis.next)
+    if locks := sorted({rank.lock for rank in case.ranks if rank.lock}):
+        return stalls.with_locks(replace(diagnosis, next=steps), case, locks)
     if diagnosis.cause not in (*_THE_JOBS_OWN, Cause.GPU_HARDWARE):
         steps += known_problems(case.versions, diagnosis.failure)
     return replace(diagnosis, next=steps)
@@ -81,6 +83,8 @@ def _judge(case: CaseEvidence) -> Diagnosis:
     streams = streams_of(case.ranks)
     all_done = all(evidence.finished and evidence.exit_code == 0 for evidence in case.ranks)
 
+    if case.ending == Ending.CANCEL and not own:
+        return stalls.cut_short(case, waits_of(streams, case.ranks, victims))
     if all_done and not faults:
         return _judge_finished(case, streams, ranks)
     if own and not all(fault.may_follow_a_mismatch for fault in own):
@@ -127,8 +131,20 @@ def _judge_finished(
         return stalls.blame_roots(case, waits, [ranks[rank] for rank in sorted(roots)])
     for launcher in case.launchers:
         if launcher.exit_code != 0:
-            return replace(blame_launcher(launcher), phase=Phase.TEARDOWN)
-    return Diagnosis(status=Status.PASSED)
+            phase = Phase.TEARDOWN if ranks else Phase.LAUNCH
+            return replace(blame_launcher(launcher), phase=phase)
+    return Diagnosis(status=Status.PASSED, warnings=list(_unseen(case)))
+
+
+def _unseen(case: CaseEvidence) -> Iterator[str]:
+    """A user's job can exit 0 without having shown anything."""
+    sizes = [rank.world_size for rank in case.ranks if rank.world_size is not None]
+    if not any(sizes) and (sizes or not case.ranks):
+        yield "the job never made a process group, so nothing between ranks was tested"
+    elif len(sizes) > max(sizes, default=0):
+        yield f"its {len(sizes)} ranks ran as separate jobs, of at most {max(sizes)}"
+    elif absent := set(range(max(sizes, default=0))) - {rank.rank for rank in case.ranks}:
+        yield f"{wording.ranks_named(absent)} of {max(sizes)} ran out of sight, and went unjudged"
 
 
 def _judge_skip(

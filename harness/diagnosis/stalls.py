@@ -11,9 +11,10 @@ from harness.diagnosis.faults import blame_launcher
 from harness.diagnosis.waits import Wait, complete_waits, deadlock_minority, deadlocked, roots_of
 from harness.model.causes import Cause
 from harness.model.evidence import CALLS, FLIGHT_RECORDER, CaseEvidence, Diagnosis, RankEvidence
-from harness.model.vocabulary import Backend, Ending, Failure, Phase
+from harness.model.vocabulary import Backend, Ending, Failure, Phase, Status
 
 _STOPPED = ("stopped", "tracing-stop")
+_BUILDS = re.compile(r"/cpp_extension\.py:|/op_builder/")
 _UNSEEN = "may be waiting in a collective that left no record; can't decide"
 _ISSUES_COLLECTIVES = re.compile(r"/torch/(?:autograd|nn/parallel)/")
 
@@ -53,6 +54,36 @@ def judge_stall(
     if cycle := deadlocked(waits):
         return _blame_deadlock(cycle, ranks)
     return _blame_idlers(case)
+
+
+def cut_short(case: CaseEvidence, waits: Sequence[Wait]) -> Diagnosis:
+    """Someone ended the job, perhaps because it had stopped. A moment's waits convict nobody."""
+    details = wording.whereabouts(case.ranks)
+    if roots := sorted(roots_of(waits)):
+        details.insert(
+            0, f"at that moment, {_never_entered(waits, roots)}".replace("never", "had not")
+        )
+    return Diagnosis(status=Status.INCOMPLETE, message="stopped before its end", details=details)
+
+
+def with_locks(diagnosis: Diagnosis, case: CaseEvidence, locks: Sequence[str]) -> Diagnosis:
+    """A hang in which ranks wait for a JIT build that nobody is running."""
+    if diagnosis.failure != Failure.HANG:
+        return diagnosis
+    held = [rank for rank in case.ranks if rank.lock]
+    message = f"{wording.located(held)} {_wait(held)} for the lock of a JIT build, {locks[0]}"
+    # Its owner may be a rank that is stuck in the build itself.
+    if any(_BUILDS.search(rank.stack) for rank in case.ranks if not rank.lock):
+        return replace(diagnosis, details=[*diagnosis.details, message])
+    return replace(
+        diagnosis,
+        cause=Cause.RANK_STUCK,
+        culprits=[rank.rank for rank in held] if len(held) < len(case.ranks) else [],
+        culprit_nodes=list(dict.fromkeys(rank.host for rank in held)),
+        message=f"{message}, which is stale: no rank is building",
+        details=wording.whereabouts(held),
+        next=[f"Unless another job is building there, delete {' '.join(locks)} and run again."],
+    )
 
 
 def blame_roots(

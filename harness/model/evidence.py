@@ -50,6 +50,8 @@ class NodePulse:
     over: bool  # the launcher has gone or, without one, every rank
     launcher_failed: bool = False
     launcher_busy: bool = False
+    may_recover: bool = False  # a command may go on from the failures that it has had
+    output: list[str] = field(default_factory=list)  # lines that a user's job has just printed
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +112,8 @@ class RankEvidence:
     partly_recorded: bool = False  # what DDP and DTensor issue from C++ left no record
     unkillable: bool = False
     where: str = ""  # the innermost line of the user's own code
+    lock: str = ""  # the file of a JIT build's lock that it waits for
+    world_size: int | None = None  # in a user's job, where 0 means that it made no group
     stack: str = ""
     log: str = ""
     groups: list[Group] = field(default_factory=list)
@@ -181,6 +185,8 @@ class NodeReport:
     cpu: str = ""
     full_directory: str | None = None
     packages: dict[str, str] = field(default_factory=dict)  # installed in the stack
+    started: float = 0.0  # Unix time
+    other_python: str | None = None  # that a command's ranks ran on, in place of the stack's
 
 
 @dataclass(frozen=True)

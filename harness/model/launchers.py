@@ -37,6 +37,7 @@ class Launcher(Word):
         "fresh",
         Method("a new interpreter for each rank, and no launcher", instead=("torchrun-static",)),
     )
+    COMMAND = "command", Method("its own launch line", instead=())
     TORCHRUN = (
         "torchrun",
         Method(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from harness.model.learning import Hooks
@@ -59,7 +60,9 @@ class Task:
 
     @property
     def timeout(self) -> float:
-        return self.settings.timeout or self.case.timeout or DEFAULT_TIMEOUT
+        """A user's own job has none, unless it is given one."""
+        default = DEFAULT_TIMEOUT if self.case.function else math.inf
+        return self.settings.timeout or self.case.timeout or default
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,10 @@ class Case:
     # Later fields stay out of the repr, whose hash --resume holds against a released run's.
     #: Whether its ranks may run other cases too. None leaves that to the run.
     reuse: bool | None = field(default=None, repr=False)
+    #: With no `file`: a command's first word, or else the module that is run as a script.
+    program: str = field(default="", repr=False)
+    #: For a command: `ranks` was asked for, and is not just all that its nodes hold.
+    sized: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "start", Launcher(self.start))  # JSON has only its name

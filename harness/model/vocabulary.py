@@ -45,6 +45,7 @@ class Ending(Word):
     EXIT = "exit"
     STALL = "stall"
     TIMEOUT = "timeout"
+    CANCEL = "cancel"  # or the job is still running, under `watch`
 
 
 class Backend(Word):

@@ -94,7 +94,9 @@ class NodeAgent:
         if listener and (case.function is None or start.is_program):
             listener.close()  # A script or a launcher opens the port itself.
             listener = None
-        spec = asdict(replace(case, start=start, file=self._files.path(case.file))) | {
+        spec = asdict(replace(case, start=start)) | {
+            "file": case.file and self._files.path(case.file),
+            "program": self._files.argument(case.program),
             **asdict(order.settings),
             "arguments": [self._files.argument(argument) for argument in case.arguments],
             "company": [vars(c) | {"file": self._files.path(c.file)} for c in order.company],
@@ -105,16 +107,21 @@ class NodeAgent:
         launch = Launch(order, self._setup, self._scratch / f"case-{order.key}", start)
         self._launches[order.key] = launch
         try:
-            launch.start(server, servers.python, spec, self._files.directory, listener)
+            launch.start(server, servers, spec, self._files.directory, listener)
         finally:
             if listener:
                 listener.close()
 
     def watch(self, key: str, seconds: float) -> NodePulse:
-        return self._launches[key].watch(seconds)
+        launch = self._launches[key]
+        pulse = launch.watch(seconds)
+        return replace(pulse, output=self._output(launch))
 
-    def freeze(self, key: str) -> None:
-        self._launches[key].freeze()
+    def freeze(self, key: str) -> list[str]:
+        """Returns the last of a job's output."""
+        launch = self._launches[key]
+        launch.freeze()
+        return self._output(launch, last=True)
 
     def finish(self, key: str) -> NodeReport:
         launch = self._launches.pop(key)
@@ -123,6 +130,8 @@ class NodeAgent:
             order, 0
         )
         report = replace(launch.finish(), added=added, cpu=self._cpu)
+        if report.start == Launcher.COMMAND:
+            report = replace(report, other_python=self._other_python(order, report))
         return replace(self._cleaned(report, order.stack), packages=packages_of(report.ranks))
 
     def abandon(self, key: str) -> None:
@@ -163,6 +172,17 @@ class NodeAgent:
                     interpreter.python, environment | added, self._scratch, self._setup.host
                 )
             return self._stacks[key]
+
+    def _other_python(self, order: Order, report: NodeReport) -> str | None:
+        """A launch line may name an interpreter, or activate an environment, of its own."""
+        servers = self._servers(order.stack, order.backend)
+        assert isinstance(servers, StackServers)
+        used = (rank.loaded.get("paths", {}).get("python") for rank in report.ranks)
+        home = Path(servers.python).parent.resolve()
+        return next((path for path in used if path and Path(path).parent.resolve() != home), None)
+
+    def _output(self, launch: Launch, last: bool = False) -> list[str]:
+        return [self._cleaned(text, launch.order.stack) for text in launch.output(last)]
 
     def _cleaned(self, message: Message, stack: Stack) -> Message:
         """Without the secrets that only this node knows, and with the user's own file names."""

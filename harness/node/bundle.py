@@ -14,7 +14,7 @@ from harness.paths import PACKAGE, builtin_suites, in_ray_cache
 
 # In the archive: `code/harness/`, and `files/` followed by a file's absolute path on the driver.
 _CODE, _FILES = "code", "files"
-_SOURCES = {".py", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt", ".jinja"}
+_SOURCES = {".py", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt", ".jinja", ".sh"}
 _LARGEST_NEIGHBOUR = 2 << 20
 _LARGEST_BUNDLE = 100 << 20
 _DEEPEST = 8
@@ -24,7 +24,8 @@ def pack(files: Iterable[Path], arguments: Iterable[str] = ()) -> bytes:
     """The package, each file with the modules beside it, and small files that arguments name."""
     travelling = set()
     for file in files:
-        travelling |= {file, *_neighbours(file.parent, _DEEPEST)}
+        travelling |= {*_neighbours(file if file.is_dir() else file.parent, _DEEPEST)}
+        travelling |= set() if file.is_dir() else {file}
     travelling |= {path for path in map(_named_file, arguments) if path}
     size = sum(path.stat().st_size for path in travelling)
     if size > _LARGEST_BUNDLE:
@@ -86,6 +87,8 @@ class Unpacked:
         self._suites = f"{builtin_suites()}/"
         self._upload = f"{directory}/" if directory and in_ray_cache(Path(directory)) else ""
         copies = scratch / _FILES
+        for script in copies.rglob("*.sh"):  # Unpacking loses the mode.
+            script.chmod(0o700)
         self._in_place = all(
             _same(copy, Path("/", copy.relative_to(copies)))
             for copy in copies.rglob("*")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -66,6 +67,15 @@ def survey() -> tuple[str | None, list[Gpu]]:
     return system.get("driver"), [gpus[index] for index in indices if index in gpus]
 
 
+def visible_gpus() -> list[str]:
+    """Those that this process may use."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return named.split(",")
+    counts: list[int] = []
+    _within(_SURVEY_SECONDS, {"": lambda: counts.append(_nvml().nvmlDeviceGetCount())})
+    return [str(index) for index in range(sum(counts))]
+
+
 class GpuWatch:
     """Watches GPUs, named as in CUDA_VISIBLE_DEVICES, from now until `finish` or `close`."""
 
@@ -74,10 +84,15 @@ class GpuWatch:
         self._watchers = {gpu: _Watcher(gpu, self._over) for gpu in gpus if gpu}
         _within(_ANSWER_SECONDS, {gpu: w.begin for gpu, w in self._watchers.items()})
 
-    def finish(self) -> dict[str, GpuEvents]:
-        """Call it before ranks are killed, as that raises Xids too. Silent GPUs are left out."""
-        self.close()
+    def events(self) -> dict[str, GpuEvents]:
+        """So far. Call it before ranks are killed, as that raises Xids too."""
+        _within(_ANSWER_SECONDS, {gpu: w.read for gpu, w in self._watchers.items()})
         return {gpu: w.events for gpu, w in self._watchers.items() if w.events is not None}
+
+    def finish(self) -> dict[str, GpuEvents]:
+        """Silent GPUs are left out."""
+        with contextlib.closing(self):
+            return self.events()
 
     def close(self) -> None:
         if not self._over.is_set():
@@ -172,9 +187,14 @@ class _Watcher:
             _started(self._sample)
 
     def end(self) -> None:
-        xids = self._take_xids()
+        if self._xids is not None:
+            with contextlib.suppress(Exception):
+                _nvml().nvmlEventSetFree(self._xids)
+
+    def read(self) -> None:
         if self.events is None or self._before is None:
             return
+        xids = self._take_xids(self.events.xids)
         seconds, throttling = time.monotonic() - self._started, _sustained(self._samples)
         self.events = replace(self.events, seconds=seconds, xids=xids, throttling=throttling)
         before, after = self._before, self._device.counts()
@@ -202,14 +222,12 @@ class _Watcher:
         while not self._over.wait(_SAMPLE_SECONDS):
             self._samples.append(self._device.throttling())
 
-    def _take_xids(self) -> tuple[int, ...]:
-        found: list[int] = []
+    def _take_xids(self, earlier: Iterable[int]) -> tuple[int, ...]:
+        found = list(earlier)
         if self._xids is not None:
             with contextlib.suppress(Exception):  # A timeout is how NVML says "no more".
                 while len(found) < _MOST_XIDS:
                     found.append(_nvml().nvmlEventSetWait(self._xids, 0).eventData)
-            with contextlib.suppress(Exception):
-                _nvml().nvmlEventSetFree(self._xids)
         return tuple(dict.fromkeys(found))
 
 

@@ -18,8 +18,9 @@ from harness.model.records import from_json
 from harness.model.vocabulary import Phase
 from harness.node.activity import Activity, state_of
 from harness.rank import ring
-from harness.rank.journal import EVENTS_FILE
-from harness.rank.keeper import LOG_FILE, read_process
+from harness.rank.hooks.saved import read_learning, steps_taken
+from harness.rank.journal import EVENTS_FILE, LOG_FILE
+from harness.rank.keeper import read_process
 from harness.rank.signature import POINT_TO_POINT
 
 # The sampler ticks ten times a second, unless the rank is stopped or keeps the GIL.
@@ -27,9 +28,10 @@ _SILENT_SECONDS = 2.0
 
 
 class RankMonitor:
-    def __init__(self, directory: Path, rank: int, script: bool) -> None:
+    def __init__(self, directory: Path, rank: int, script: bool, gpu: str | None = None) -> None:
         self.directory = directory
         self.rank = rank
+        self.gpu = gpu
         self.events: dict[str, list[dict[str, Any]]] = {}
         self.process: dict[str, Any] = {}
         self._script = script
@@ -48,13 +50,17 @@ class RankMonitor:
     def phase(self) -> str:
         return self.last("phase").get("name", Phase.LAUNCH)
 
+    @property
+    def steps(self) -> int:
+        return steps_taken(self.directory) if self._script else 0
+
     def last(self, kind: str) -> dict[str, Any]:
         return self.events.get(kind, [{}])[-1]
 
     def refresh(self) -> None:
         # The exit is read first, so that the events are complete whenever it is there.
         if "exit_code" not in self.process:
-            self.process = read_process(self.directory)
+            self.process = self._read_process()
         with (
             contextlib.suppress(FileNotFoundError),
             open(self.directory / EVENTS_FILE, "rb") as file,
@@ -69,7 +75,7 @@ class RankMonitor:
         if self._ring is None and (self.directory / ring.RING_FILE).exists():
             self._ring = ring.Ring(self.directory)
         # A launcher's rendezvous may number the nodes in its own order.
-        self.rank = self.last("started").get("rank", self.rank)
+        self.rank = (self.last("joining") or self.last("started")).get("rank", self.rank)
 
     def lost_keeper(self) -> None:
         """The keeper is gone. If it recorded no exit it was killed, and took its rank along."""
@@ -80,7 +86,7 @@ class RankMonitor:
     def pulse(self) -> Pulse:
         self.refresh()
         header = self._header()
-        progress = (self._offset, header[ring.CHANGES], header[ring.SAMPLED_CHANGES])
+        progress = (self._offset, header[ring.CHANGES], header[ring.SAMPLED_CHANGES], self.steps)
         if progress != self._progress:
             self._progress = progress
             self._activity.reset()
@@ -123,6 +129,7 @@ class RankMonitor:
                 operations.append(operation)
         return RankEvidence(
             rank=self.rank,
+            gpu=self.gpu,
             phase=self.phase,
             finished=self._finished(),
             exit_code=self.process.get("exit_code"),
@@ -134,13 +141,19 @@ class RankMonitor:
             busy=self._busy and self.pid is not None,
             responsive=not self.copy_pending(),
             partly_recorded=bool(self._header()[ring.PARTLY_RECORDED]),
+            lock=self.last("lock").get("path", ""),
+            world_size=self.last("joining").get("world_size", 0) if self._script else None,
             groups=list(groups.values()),
             operations=operations,
+            learning=read_learning(self.directory),
         )
 
     def survives(self) -> bool:
         """After it was killed: whether it is still there."""
         return self.pid is not None and os.path.exists(f"/proc/{self.pid}")
+
+    def _read_process(self) -> dict[str, Any]:
+        return read_process(self.directory)
 
     def _header(self) -> Any:
         return self._ring.header if self._ring else [0.0] * 8

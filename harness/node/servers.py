@@ -19,7 +19,8 @@ from harness.model.vocabulary import Phase
 from harness.node.activity import Activity
 from harness.paths import START_SCRIPT
 from harness.rank.capped_log import read_log
-from harness.rank.keeper import LOG_FILE, read_process
+from harness.rank.journal import LOG_FILE
+from harness.rank.keeper import read_process
 from harness.rank.server import TASK_FILE
 
 _LONGEST_IMPORT_SECONDS = 900
@@ -118,7 +119,7 @@ class StackServers:
 
     def __init__(self, python: str, environment: dict[str, str], scratch: Path, host: str) -> None:
         self.python = python
-        self._environment = environment
+        self.environment = environment
         self._scratch = scratch
         self._host = host
         self._servers: dict[tuple[str, ...], ForkServer] = {}
@@ -163,7 +164,7 @@ class StackServers:
         with open(directory / LOG_FILE, "wb") as log:
             return subprocess.Popen(
                 [self.python, START_SCRIPT, "server", str(requests)],
-                env=self._environment,
+                env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

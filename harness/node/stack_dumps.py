@@ -1,4 +1,4 @@
-"""Takes the Python stacks of ranks that are about to be killed."""
+"""Takes the Python stacks of running ranks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import time
 from collections.abc import Sequence
 
 from harness.node.monitor import RankMonitor
-from harness.rank.entry import STACK_SIGNAL
+from harness.rank.entry import STACK_SIGNAL, STACKS_BELL
 from harness.rank.frames import Frame
 from harness.rank.journal import STACKS_FILE
 
@@ -23,15 +23,17 @@ _THREAD = re.compile(r"^(?:Current thread|Thread) 0x", re.MULTILINE)
 _ANSWER_SECONDS = 0.4
 
 
-def take_stacks(monitors: Sequence[RankMonitor]) -> dict[int, list[Frame]]:
-    """The main thread's frames by rank, innermost first. It disturbs them, so it comes last."""
+def take_stacks(monitors: Sequence[RankMonitor], gently: bool) -> dict[RankMonitor, list[Frame]]:
+    """Each main thread's frames, innermost first. Unless `gently`, it disturbs the ranks."""
     running = [monitor for monitor in monitors if monitor.pid and "started" in monitor.events]
-    stacks = _ask(running, STACK_SIGNAL)
+    stacks = _ask(running, None if gently else STACK_SIGNAL)
     for monitor in running:
-        if monitor.rank not in stacks and (frames := _py_spy(monitor)):
-            stacks[monitor.rank] = frames
+        if monitor not in stacks and (frames := _py_spy(monitor)):
+            stacks[monitor] = frames
+    if gently:
+        return stacks
     # A stopped rank answers the pending signal as soon as it goes on.
-    return stacks | _ask([m for m in running if m.rank not in stacks], signal.SIGCONT)
+    return stacks | _ask([m for m in running if m not in stacks], signal.SIGCONT)
 
 
 def crash_frames(log: str) -> list[Frame]:
@@ -47,10 +49,16 @@ def _frames(thread: str) -> list[Frame]:
     return [(file, int(line), function) for file, line, function in _FRAME.findall(thread)]
 
 
-def _ask(monitors: Sequence[RankMonitor], number: int) -> dict[int, list[Frame]]:
+def _ask(monitors: Sequence[RankMonitor], number: int | None) -> dict[RankMonitor, list[Frame]]:
     for monitor in monitors:
         with contextlib.suppress(OSError):
-            os.kill(monitor.process["pid"], number)
+            if number is None:
+                (monitor.directory / STACKS_FILE).unlink(missing_ok=True)
+                bell = os.open(monitor.directory / STACKS_BELL, os.O_WRONLY | os.O_NONBLOCK)
+                with open(bell, "wb", buffering=0) as file:
+                    file.write(b"?")
+            else:
+                os.kill(monitor.process["pid"], number)
     deadline = time.monotonic() + _ANSWER_SECONDS
     dumps: list[str] = []
     while monitors and time.monotonic() < deadline:
@@ -60,7 +68,7 @@ def _ask(monitors: Sequence[RankMonitor], number: int) -> dict[int, list[Frame]]
             break
     # faulthandler lists the main thread last.
     return {
-        monitor.rank: _frames(_THREAD.split(dump)[-1])
+        monitor: _frames(_THREAD.split(dump)[-1])
         for monitor, dump in zip(monitors, dumps, strict=True)
         if dump
     }

@@ -41,10 +41,7 @@ def stack_defaults(present: Mapping[str, str], backend: Backend, address: str) -
         # Otherwise an import that asks whether there is a GPU makes the server unsafe to fork.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
-    if not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & present.keys():
-        defaults["TORCH_FR_BUFFER_SIZE"] = _FLIGHT_ENTRIES
-        if backend == Backend.NCCL:
-            defaults["TORCH_NCCL_TRACE_BUFFER_SIZE"] = _FLIGHT_ENTRIES
+    defaults |= flight_defaults(present, backend == Backend.NCCL)
     if backend == Backend.NCCL:
         defaults["NCCL_DEBUG"] = "INFO"
     else:
@@ -52,6 +49,11 @@ def stack_defaults(present: Mapping[str, str], backend: Backend, address: str) -
     if interface := interface_of(address):
         defaults["GLOO_SOCKET_IFNAME"] = interface
     return {name: value for name, value in defaults.items() if name not in present}
+
+
+def flight_defaults(present: Mapping[str, str], nccl: bool) -> dict[str, str]:
+    names = ["TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"]
+    return {} if present.keys() & names else dict.fromkeys(names[: 1 + nccl], _FLIGHT_ENTRIES)
 
 
 def interface_of(address: str) -> str | None:

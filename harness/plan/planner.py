@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.errors import UsageError, unknown
-from harness.model.launchers import FOR_SCRIPTS
 from harness.model.records import Policy
-from harness.model.specs import Case, Stack, case_id
-from harness.plan.cases import Choice, check_size, parameter_names, placements_of, plan_cases
+from harness.model.specs import Case, Stack
+from harness.plan.cases import Choice, check_size, parameter_names, plan_cases
 from harness.plan.discovery import collecting, find_suites
+from harness.plan.jobs import files_named, job_cases
 from harness.plan.matrix import Matrix, read_matrix
 from harness.plan.request import Request
 from harness.rank.declare import PROFILES
@@ -33,7 +34,10 @@ class Plan:
 
 
 def files_of(cases: Iterable[Case]) -> list[Path]:
-    return sorted({Path(case.file) for case in cases if os.path.isabs(case.file)})
+    files: set[Path] = set()
+    for case in cases:
+        files.update(files_named(case) if case.program else [Path(case.file)])
+    return sorted(filter(Path.is_absolute, files))
 
 
 def needs_of(cases: Iterable[Case]) -> set[str]:
@@ -60,8 +64,8 @@ def planning(request: Request, say: Callable[[str], None]) -> Iterator[Planner]:
         return Plan(cases, stacks, files_of(cases), needs_of(cases), matrix.policy, named, sized)
 
     if request.script is not None:
-        _script_cases(request, choice, [1])
-        yield lambda sizes: plan_of(_script_cases(request, choice, sizes), [])
+        job_cases(request, choice, [1])
+        yield lambda sizes: plan_of(job_cases(request, choice, sizes), [])
         return
     suites = find_suites([request.path(target) for target in request.targets] or matrix.suites)
     with collecting(suites, stacks[0], say) as collector:
@@ -76,6 +80,8 @@ def planning(request: Request, say: Callable[[str], None]) -> Iterator[Planner]:
 
 def chosen_stacks(request: Request) -> tuple[Matrix, list[Stack]]:
     matrix = read_matrix(Path(request.path(request.matrix))) if request.matrix else Matrix()
+    if given := _variables(request.env):  # As if they were exported, so a stack's own win.
+        matrix = replace(matrix, stacks=[replace(s, env=given | s.env) for s in matrix.stacks])
     by_name = {stack.name: stack for stack in matrix.stacks}
     for name in request.stacks:
         if name not in by_name:
@@ -83,28 +89,13 @@ def chosen_stacks(request: Request) -> tuple[Matrix, list[Stack]]:
     return matrix, [by_name[name] for name in dict.fromkeys(request.stacks)] or matrix.stacks
 
 
-def _script_cases(request: Request, choice: Choice, sizes: Sequence[int]) -> list[Case]:
-    script = Path(os.path.abspath(request.path(str(request.script))))
-    if not script.is_file():
-        beside = [file.name for file in script.parent.glob("*.py")]
-        raise UsageError(
-            f"{request.script} is not a file: {unknown('script', script.name, beside)}"
-        )
-    if request.launcher not in FOR_SCRIPTS:
-        raise UsageError(unknown("launcher", request.launcher, FOR_SCRIPTS))
-    # Like `torchrun --nproc-per-node gpu`, a script gets whole nodes unless it is told otherwise.
-    return [
-        Case(
-            id=case_id(script.stem, placement),
-            suite=script.stem,
-            file=str(script),
-            function=None,
-            ranks=placement["ranks"],
-            nodes=placement.get("nodes"),
-            start=FOR_SCRIPTS[request.launcher],
-            arguments=request.arguments,
-        )
-        for placement in placements_of(
-            ["all" if "nodes" in choice.parameters else "node"], [], choice, sizes
-        )
-    ]
+def _variables(words: Iterable[str]) -> dict[str, str]:
+    variables = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name):
+            raise UsageError("--env takes NAME=VALUE, or the NAME of a variable that is set here.")
+        if not equals and name not in os.environ:
+            raise UsageError(f"--env {name}: it is not set here. Write --env {name}=VALUE.")
+        variables[name] = value if equals else os.environ[name]
+    return variables

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from harness.model.launchers import Launcher
 from harness.model.learning import Hooks
 from harness.model.orders import ClusterOptions, Settings
 from harness.model.records import from_json
@@ -41,6 +42,8 @@ class Request:
     budget: float | None = None  # under --repeat auto, the minutes for rounds beyond `repeat`
     tags: list[str] = field(default_factory=list)
     hooks: Hooks = field(default_factory=Hooks)
+    module: bool = False  # `script` names a module; for a command, `launcher` says so
+    env: list[str] = field(default_factory=list)  # NAME=VALUE, or NAME for the driver's own
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Request:
@@ -63,6 +66,12 @@ class Request:
             return False
         builtin = not os.path.isabs(case.file)
         return bool(self.reuse or case.reuse or (builtin and not self.exclusive))
+
+    def job_words(self) -> list[str]:
+        """What ends an `exec` command line."""
+        words = [word for variable in self.env for word in ("--env", variable)]
+        words += ["-m"] * self.module + ["--"] * (self.launcher == Launcher.COMMAND)
+        return [*words, str(self.script), *self.arguments]
 
     def path(self, typed: str) -> str:
         """A file that the request names. A saved run's directory may have gone, as a job's does."""
@@ -93,6 +102,8 @@ def rerun_command(request: Request, case: Case, stack: str, before: Sequence[Cas
             for name in request.parameters
             if (values := [str(own.params[name]) for own in cases if name in own.params])
         ]
+    elif request.launcher == Launcher.COMMAND:
+        options = options if case.sized else [("--nodes", case.nodes if case.nodes != 1 else None)]
     else:
         options += [("--launcher", None if request.launcher == "direct" else request.launcher)]
     cluster = request.cluster
@@ -113,7 +124,7 @@ def rerun_command(request: Request, case: Case, stack: str, before: Sequence[Cas
     words += ["--share-gpu"] if cluster.share_gpu else []
     words += request.hooks.words()
     if request.script is not None:
-        return shlex.join([*program(), "exec", *words, request.script, *request.arguments])
+        return shlex.join([*program(), "exec", *words, *request.job_words()])
     return shlex.join(
         [
             *program(),

@@ -19,7 +19,8 @@ _START_ANEW = "Undo the change, or start a new run without --resume."
 
 def fingerprint(request: Request, plan: Plan) -> dict[str, str]:
     """Each key completes the sentence "... changed"."""
-    sources = sorted({builtin_suites() / case.file for case in plan.cases}, key=lambda p: p.name)
+    files = {builtin_suites() / case.file for case in plan.cases if case.file}
+    sources = sorted(files or filter(Path.is_file, plan.files), key=lambda p: p.name)
     parts = {
         "the cases": [replace(case, file=Path(case.file).name) for case in plan.cases],
         "the suites' code": [source.read_bytes() for source in sources],
@@ -48,8 +49,8 @@ def resumed_request(manifest: Manifest, typed: Request) -> Request:
 
 def secrets_to_retype(request: Request) -> list[str]:
     """A command, and its words that lost a secret when the request was saved. Often empty."""
-    if request.script and any(REDACTED in word for word in request.arguments):
-        return ["exec", request.script, *request.arguments]
+    if request.script and any(REDACTED in word for word in request.job_words()):
+        return ["exec", *request.job_words()]
     options = [("-p", f"{name}={','.join(texts)}") for name, texts in request.parameters.items()]
     options.append(("-k", request.expression or ""))
     words = [word for option in options if REDACTED in option[1] for word in option]

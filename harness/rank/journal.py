@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,26 @@ STACKS_FILE = "stacks"
 NCCL_LOG_FILE = "nccl.log"
 TRACE_FILE = "trace.json"
 EVENTS_FILE = "events.jsonl"
+LOG_FILE = "log"
+PROCESS_FILE = "process.json"
+
+# Of each kind of event in a job that may run for weeks.
+_MOST_BYTES = 2 << 20
+
+
+def replace_json(path: Path, **fields: Any) -> None:
+    """At once, so that a reader never sees half of it."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(json.dumps(fields))
+    partial.replace(path)
 
 
 class Journal:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, quiet: bool = False) -> None:
+        """A `quiet` one is bounded, and a full disk makes it lose events rather than raise."""
         self.directory = directory
+        self._quiet = quiet
+        self._written: Counter[str] = Counter()
         self.phase: str = Phase.LAUNCH
         self.rank = int(os.environ.get("RANK", 0))
         self.world_size = int(os.environ.get("WORLD_SIZE", 1))
@@ -32,8 +49,12 @@ class Journal:
     def write(self, kind: str, **fields: Any) -> None:
         line = json.dumps({"kind": kind, "time": time.time(), **fields}, default=str)
         rest = line.encode() + b"\n"
-        while rest:  # A disk that fills up takes a part, and refuses only the next write.
-            rest = rest[os.write(self._fd, rest) :]
+        self._written[kind] += len(rest)
+        if self._quiet and self._written[kind] > _MOST_BYTES:
+            return
+        with contextlib.suppress(*[OSError] * self._quiet):
+            while rest:  # A disk that fills up takes a part, and refuses only the next write.
+                rest = rest[os.write(self._fd, rest) :]
 
     def enter(self, phase: str) -> None:
         self.phase = phase

@@ -19,17 +19,19 @@ from typing import Any, NoReturn
 
 from harness.rank import linux
 from harness.rank.capped_log import CappedLog
-
-LOG_FILE = "log"
-PROCESS_FILE = "process.json"
+from harness.rank.journal import LOG_FILE, PROCESS_FILE, replace_json
 
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_DRAIN_SECONDS = 1.0
 
 
-def fork_kept(directory: Path, lifeline: int | None, unused: tuple[int, ...] = ()) -> None:
+def fork_kept(
+    directory: Path, lifeline: int | None, unused: tuple[int, ...] = (), drain: bool = False
+) -> None:
     """Fork, and return in the child only. `unused` are descriptors that are the child's alone.
 
-    Under a launcher there is no lifeline, and the keeper exits the way its child did.
+    Under a launcher there is no lifeline, and the keeper exits the way its child did. With `drain`,
+    output that is on its way through other processes gets a moment to arrive.
     """
     linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -45,7 +47,7 @@ def fork_kept(directory: Path, lifeline: int | None, unused: tuple[int, ...] = (
         return
     try:
         _close(child_output, *unused)
-        exit_code = _Keeper(directory, child, output, lifeline).supervise()
+        exit_code = _Keeper(directory, child, output, lifeline).supervise(drain)
         if lifeline is None:
             _exit_like(exit_code)
     except BaseException:
@@ -72,9 +74,11 @@ class _Keeper:
         self._signalled: int | None = None
         self._exit_code: int | None = None
 
-    def supervise(self) -> int:
+    def supervise(self, drain: bool) -> int:
         try:
             self._watch()
+            if drain and self._exit_code is not None:
+                self._drain()
         finally:
             self._end_descendants()
         while self._copy_output():
@@ -104,6 +108,12 @@ class _Keeper:
         # Its last words must be in the log before anyone learns that it has ended.
         self._copy_output()
         self._publish(exit_code=self._exit_code, time=time.time(), signalled=self._signalled)
+
+    def _drain(self) -> None:
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while (left := deadline - time.monotonic()) > 0:
+            if not (select.select([self._output], [], [], left)[0] and self._copy_output()):
+                return
 
     def _forward(self, number: int, _frame: object) -> None:
         self._signalled = number
@@ -141,10 +151,8 @@ class _Keeper:
             pause = min(pause * 2, 0.5)
 
     def _publish(self, **fields: Any) -> None:
-        partial = self._directory / f"{PROCESS_FILE}.partial"
         with contextlib.suppress(OSError):
-            partial.write_text(json.dumps({"pid": self._child, **fields}))
-            partial.replace(self._directory / PROCESS_FILE)
+            replace_json(self._directory / PROCESS_FILE, pid=self._child, **fields)
 
 
 def _close(*descriptors: int | None) -> None:

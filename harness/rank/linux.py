@@ -37,6 +37,14 @@ def allow_inspection_by(pid: int) -> None:
     _prctl(_PR_SET_PTRACER, pid)
 
 
+def record_exit_status(path: os.PathLike[str]) -> None:
+    """Have glibc append it to a file, as one byte. Python's own exit handlers never learn it."""
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    if hasattr(libc, "on_exit") and (file := libc.fopen(os.fsencode(path), b"ae")):
+        libc.on_exit(libc.fputc, ctypes.c_void_p(file))
+
+
 def descendants(root: int) -> list[int]:
     children = defaultdict(list)
     for name in os.listdir("/proc"):

@@ -10,7 +10,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import inspect
-import os
 import sys
 import time
 import weakref
@@ -119,11 +118,11 @@ class Recorder:
             self._set_hooks(on=True)
 
     def joining(self) -> AbstractContextManager[None]:
-        self._declare("world", range(int(os.environ["WORLD_SIZE"])), "world")
+        self._declare("world", range(self._journal.world_size), "world")
         return self._blocking("world", "init_process_group")
 
     def leaving(self) -> AbstractContextManager[None]:
-        self._declare("self", [int(os.environ["RANK"])], "")
+        self._declare("self", [self._journal.rank], "")
         return self._blocking("self", "destroy_process_group")
 
     def _patch(self, owner: Any, name: str, wrap: Callable[[str, Any], Any]) -> None:
@@ -281,7 +280,7 @@ class Recorder:
                 return original(*args, **kwargs)
             subgroup = given["global_ranks_in_group"]
             members = subgroup or range(given["group_size"])
-            if subgroup and int(os.environ["RANK"]) not in members:
+            if subgroup and self._journal.rank not in members:
                 return original(*args, **kwargs)
             name = given["group_name"]
             self._declare(name, members, (given.get("group_desc") or "") if subgroup else "world")

@@ -1,108 +1,143 @@
-"""Runs a user's unchanged script as `__main__`, and follows its phases."""
+"""Follows a user's unchanged job through its phases, and runs a script as `__main__`."""
 
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
-import importlib.util
+import inspect
+import json
 import os
+import re
+import runpy
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from harness.model.learning import Hooks
+from harness.model.records import from_json
 from harness.model.vocabulary import Phase
-from harness.rank.journal import Journal
+from harness.rank import hooks
+from harness.rank.imports import after_import
+from harness.rank.journal import SPEC_FILE, Journal
 from harness.rank.linux import no_queries_on_loopback
 
 
-def run_script(path: str, arguments: Sequence[str], journal: Journal) -> None:
+def read_spec(directory: Path) -> dict[str, Any]:
+    return json.loads((directory / SPEC_FILE).read_bytes())
+
+
+def run_script(spec: dict[str, Any], arguments: Sequence[str], journal: Journal) -> None:
+    path, rank_pid = spec["file"], os.getpid()
     # The script may set variables before it imports torch, so we must not import it first.
-    sys.meta_path.insert(0, _AfterImport("torch", lambda: _follow(journal)))
-    sys.argv = [path, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    after_import("torch", lambda: follow_groups(lambda rank: journal))
+    follow_job(journal, spec)
+    sys.argv = [path or "-m", *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)) if path else os.getcwd())
     module = sys.modules["__main__"] = ModuleType("__main__")
-    loader = SourceFileLoader("__main__", path)
-    vars(module).update(__file__=path, __loader__=loader, __builtins__=builtins)
-    rank_pid = os.getpid()
     try:
-        exec(loader.source_to_code(loader.get_data(path), path), vars(module))
+        if path:
+            loader = SourceFileLoader("__main__", path)
+            vars(module).update(__file__=path, __loader__=loader, __builtins__=builtins)
+            exec(loader.source_to_code(loader.get_data(path), path), vars(module))
+        else:  # What `python -m` calls. The public run_module undoes `__main__` before the exit.
+            runpy._run_module_as_main(spec["program"])  # type: ignore[attr-defined]
     except SystemExit as request:
         if request.code not in (0, None):
             raise
     if os.getpid() == rank_pid:
-        _report_loaded(journal)
-        journal.enter(Phase.TEARDOWN)
+        leave(journal)
+
+
+def follow_job(journal: Journal, spec: dict[str, Any]) -> None:
+    after_import("torch", lambda: _report_loaded(journal))
+    hooks.install(journal.directory, from_json(Hooks, spec["hooks"]))
+
+
+def leave(journal: Journal) -> None:
+    _report_loaded(journal)
+    journal.enter(Phase.TEARDOWN)
 
 
 def _report_loaded(journal: Journal) -> None:
     if sys.modules.get("torch"):
-        from harness.rank.device import in_use
-        from harness.rank.loaded import loaded
+        with contextlib.suppress(Exception):
+            from harness.rank.device import in_use
+            from harness.rank.loaded import loaded
 
-        journal.write("loaded", **loaded(in_use()))
+            journal.write("loaded", **loaded(in_use()))
 
 
-def _follow(journal: Journal) -> None:
+def follow_groups(journal_of: Callable[[int], Journal | None]) -> None:
+    """Record from the first process group on. `journal_of` a rank is None to leave it alone."""
     import torch.distributed as dist
 
-    _report_loaded(journal)
     if not dist.is_available():
         return
-    from harness.rank.device import describe_default_group
-    from harness.rank.recorder import Recorder
-
-    recorder = Recorder(journal)
     initialize, destroy = dist.init_process_group, dist.destroy_process_group
+    following: dict[int, tuple[Journal, Any]] = {}  # by pid, which a fork changes
+
+    def begin(args: Any, kwargs: dict[str, Any]) -> None:
+        from harness.rank.recorder import Recorder
+
+        rank, size = _place(inspect.signature(initialize).bind(*args, **kwargs).arguments)
+        if journal := journal_of(rank):
+            journal.rank, journal.world_size = rank, size
+            journal.write("joining", rank=rank, world_size=size)
+            if os.getpid() not in following:
+                following[os.getpid()] = journal, Recorder(journal)
 
     @functools.wraps(initialize)
-    def init_process_group(*args: Any, **kwargs: Any) -> None:
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(Exception):  # The job goes on, and is said to have made no group.
+            begin(args, kwargs)
+        if os.getpid() not in following:
+            return initialize(*args, **kwargs)
+        from harness.rank.device import describe_default_group
+
+        journal, recorder = following[os.getpid()]
         journal.enter(Phase.INIT)
         with recorder.joining(), no_queries_on_loopback():
-            initialize(*args, **kwargs)
+            result = initialize(*args, **kwargs)
         journal.write("backend", **describe_default_group())
+        _report_loaded(journal)  # By now the job has imported its libraries.
         journal.enter(Phase.RUN)
+        return result
 
     @functools.wraps(destroy)
     def destroy_process_group(group: Any = None) -> None:
+        if os.getpid() not in following:
+            return destroy(group)
+        journal, recorder = following[os.getpid()]
         # In a `finally`, the phase that failed is still the one that matters.
         if group is None and sys.exc_info()[1] is None:
             journal.enter(Phase.TEARDOWN)
         with recorder.leaving():
-            destroy(group)
+            return destroy(group)
 
     for namespace in (dist, dist.distributed_c10d):
         vars(namespace).update(
             init_process_group=init_process_group, destroy_process_group=destroy_process_group
         )
+    # A mesh makes the default group if there is none, and has imported the function by name.
+    if mesh := sys.modules.get("torch.distributed.device_mesh"):
+        vars(mesh).update(init_process_group=init_process_group)
 
 
-class _AfterImport:
-    """An import hook that calls back once a module has been executed."""
+def _place(given: dict[str, Any]) -> tuple[int, int]:
+    """The rank and the world's size, from where init_process_group will take them."""
 
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self._name = name
-        self._callback = callback
-        self._finding = False
+    def number(name: str, variables: Sequence[str], default: int) -> int:
+        if given.get(name, -1) not in (-1, None):
+            return int(given[name])
+        if found := re.search(rf"[?&]{name}=(\d+)", given.get("init_method") or ""):
+            return int(found[1])
+        return int(next((os.environ[v] for v in variables if v in os.environ), default))
 
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name != self._name or self._finding:
-            return None
-        self._finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        if spec is None or spec.loader is None:
-            return spec
-        execute = spec.loader.exec_module
-
-        # Libraries also look a module up without importing it, so the hook stays until then.
-        def exec_module(module: ModuleType) -> None:
-            execute(module)
-            sys.meta_path.remove(self)
-            self._callback()
-
-        spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
+    return (
+        number("rank", ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"), 0),
+        number("world_size", ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"), 1),
+    )

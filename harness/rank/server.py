@@ -128,8 +128,8 @@ def _serve(requests: socket.socket) -> _Request:
 def _take(directory: Path, lifeline: int, descriptor: int | None = None) -> _Request:
     # Ray kills an actor's process group; the keeper must outlive that to clean up.
     os.setsid()
-    fork_kept(directory, lifeline, () if descriptor is None else (descriptor,))
     task = json.loads((directory / TASK_FILE).read_bytes())
+    fork_kept(directory, lifeline, () if descriptor is None else (descriptor,), "drain" in task)
     os.environ.update(task.get("env", {}))
     if "cwd" in task:
         os.chdir(task["cwd"])
@@ -172,7 +172,14 @@ def _execute(argv: list[str], descriptor: int | None) -> None:
     if descriptor is not None:
         os.set_inheritable(descriptor, True)
         argv = [*argv, str(descriptor)]
-    os.execv(argv[0], argv)
+    # Python ignores these, and a shell's pipelines depend on the first.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        print(f"can't run {argv[0]}: {error.strerror}", file=sys.stderr, flush=True)
+        os._exit(127)
 
 
 def _import(names: Sequence[str]) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
@@ -16,11 +17,12 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from harness.diagnosis.log_lines import without_colour
 from harness.model.records import Attempt
 from harness.model.vocabulary import Status
 from harness.redact import Redactor
+from harness.text import printable
 
+_REDRAW_SECONDS = 5.0
 STYLES = {
     Status.PASSED: "green",
     Status.FAILED: "bold red",
@@ -32,12 +34,6 @@ STYLES = {
 def plain_console() -> Console:
     """Case ids hold brackets and logs hold anything, so nothing printed is markup."""
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def printable(text: str) -> str:
-    """Text from a rank can't move the cursor or restyle the terminal."""
-    text = without_colour(text.encode(errors="replace")).decode(errors="replace")
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
 
 
 def heading(attempt: Attempt) -> str:
@@ -59,12 +55,32 @@ class Display:
     def __init__(self) -> None:
         self.console = plain_console()
         self.redactor = Redactor()
+        self.live = False  # whether jobs' output is shown, which a search has no use for
         self._progress: Progress | None = None
+        self._speaker: tuple[str, str] | None = None
+        self._redrawn = 0.0
         self._total = self._done = 0
         self._name_stacks = False
 
     def say(self, text: str) -> None:
-        self.console.print(printable(self.redactor.text(text)))
+        self.console.out(printable(self.redactor.text(text)))
+
+    def relay(self, case: str, stack: str, output: list[str]) -> str:
+        """Show a job's output as it would appear under torchrun, and return it for the record."""
+        text = "".join(self._as_lines(piece) for piece in output)
+        if self.live and text:
+            if self._total > 1 and self._speaker != (case, stack):
+                self._speaker = case, stack
+                self.say(f"--- {case}" + f" on {stack}" * self._name_stacks)
+            self.say(text.removesuffix("\n"))
+        return text
+
+    def _as_lines(self, text: str) -> str:
+        """A line that redraws itself, as a progress bar does, is shown now and then."""
+        *lines, unfinished = text.split("\n")
+        if unfinished.strip() and time.monotonic() - self._redrawn > _REDRAW_SECONDS:
+            lines, self._redrawn = [*lines, unfinished], time.monotonic()
+        return "".join(line.rstrip("\r").rpartition("\r")[2] + "\n" for line in lines)
 
     @contextlib.contextmanager
     def following(

@@ -46,7 +46,7 @@ def print_summary(
     alike = defaultdict(list)
     for attempt in run.standing:
         broke = attempt.status == Status.FAILED and not known_failure(run.manifest.policy, attempt)
-        if broke or (attempt.status == Status.INCOMPLETE and attempt.cause):
+        if broke or (attempt.status == Status.INCOMPLETE and (attempt.cause or attempt.details)):
             way = attempt.bugs or (attempt.phase, attempt.message, *attempt.details)
             alike[(attempt.stack, *way)].append(attempt)
     # A known bug that fails many cases must not bury a new failure.
@@ -92,7 +92,7 @@ def _stack_lines(run: Run) -> list[str]:
 def _print_failure(attempts: list[Attempt], path: Path, console: Console) -> None:
     first = attempts[0]
     place = f", in {first.phase}" if first.phase else ""
-    title = f" {first.case} on {first.stack}{place}: {first.cause}"
+    title = f" {first.case} on {first.stack}{place}" + f": {first.cause}" * bool(first.cause)
     console.print(Text.assemble((heading(first).upper(), STYLES[first.status]), printable(title)))
     lines = [first.message, *first.details]
     if others := [case for case in dict.fromkeys(a.case for a in attempts) if case != first.case]:

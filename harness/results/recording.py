@@ -54,7 +54,7 @@ def attempt_of(
         suite=task.case.suite,
         stack=launch.turn.stack.name,
         attempt=number,
-        ranks=task.case.ranks,
+        ranks=len(ranks) if start == Launcher.COMMAND else task.case.ranks,
         nodes=launch.nodes or task.case.nodes or len(task.hosts),
         backend=ran.case.backend,
         params=task.case.params,
@@ -111,7 +111,8 @@ def files_of(launch: LaunchEvidence) -> Iterator[tuple[str, str | CaseEvidence]]
                     text = json.dumps(seen.fingerprints, default=vars, separators=(",", ":"))
                     yield curves.fingerprints_file(rank.evidence.rank), text
             if node.launcher:
-                yield f"launcher-of-rank{node.ranks[0].evidence.rank}.log", node.launcher.log
+                whose = f"of-rank{node.ranks[0].evidence.rank}" if node.ranks else f"on-{node.host}"
+                yield f"launcher-{whose}.log", node.launcher.log
         yield "evidence.json", _without_logs(result.case)
 
 

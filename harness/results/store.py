@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ from harness.model.records import (
     from_json,
 )
 from harness.model.vocabulary import ExitStatus, Status
+from harness.rank.capped_log import append_capped
 from harness.redact import Redactor
 from harness.results.recording import evidence_json, merged
 
@@ -32,6 +33,7 @@ MANIFEST = "run.json"
 ATTEMPTS = "cases.jsonl"
 STACKS = "stacks.jsonl"
 VERDICT = "verdict.json"
+OUTPUT = "output.log"
 
 Data = TypeVar("Data")
 
@@ -117,14 +119,22 @@ class RunWriter:
         """Save an attempt's files, and return their folder relative to the run."""
         if not files:
             return None
-        folder = f"evidence/{slug(self.redact(stack))}/{slug(self.case_id(case))}/{number}"
-        (self.path / folder).mkdir(parents=True, exist_ok=True)
+        folder = self._folder(case, stack, number)
         for name, content in files.items():
             content = self.redact(content)
             text = content if isinstance(content, str) else evidence_json(content)
             (self.path / folder / name).write_text(text, "utf-8", newline="")
         self.changed(folder)
         return folder
+
+    def add_output(self, case: str, stack: str, number: int, text: str) -> None:
+        """Of a job that is running, for `tail -F`."""
+        folder = self._folder(case, stack, number)
+        append_capped(self.path / folder / OUTPUT, self.redact(text).encode())
+
+    def set_attempts(self, attempts: Iterable[Attempt]) -> None:
+        """In place of all that there are. Only `watch` thinks better of a verdict."""
+        self._replace(ATTEMPTS, b"".join(_line(self.redact(a)) for a in attempts).decode())
 
     def add_attempt(self, attempt: Attempt) -> Attempt:
         """Returns it as it was written."""
@@ -159,6 +169,11 @@ class RunWriter:
 
     def close(self) -> None:
         os.close(self._attempts)
+
+    def _folder(self, case: str, stack: str, number: int) -> str:
+        folder = f"evidence/{slug(self.redact(stack))}/{slug(self.case_id(case))}/{number}"
+        (self.path / folder).mkdir(parents=True, exist_ok=True)
+        return folder
 
     def _replace(self, name: str, text: str) -> None:
         """At once, so that a reader never sees half of the file."""

@@ -204,7 +204,7 @@ class _Agent:
         return NodePulse(pulses, over)
 
     def freeze(self, key):
-        pass
+        return []
 
     def finish(self, key):
         return NodeReport(self._node.host, self._reports.pop(key))

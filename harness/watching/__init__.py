@@ -1,0 +1,1 @@
+"""`watch`: a job that a scheduler starts, followed with no Ray, through a shared directory."""
