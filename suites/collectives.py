@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
-import bisect
-from itertools import accumulate
+import functools
+import operator
+import os
+import time
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from harness import Rank, suite
-from harness.training.exchange import OPS, Call, Exchange, joined, unlike
-from harness.training.sweep import DTYPES, Forms, check, check_and_time
+from harness.training.calls import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    COALESCED,
+    FUNCTIONAL,
+    GATHER,
+    REDUCE,
+    REDUCE_SCATTER,
+    SCATTER,
+    SEND_RECV,
+)
+from harness.training.exchange import OPS
+from harness.training.sweep import DTYPES, check, check_and_time, check_buffers, chosen
+from harness.training.updates import expect_equal
+from harness.training.variations import Variations
 
 RANKS: list[int | str] = [2, 3, "node", "all"]
 QUICK = {"ranks": ["all"]}
@@ -19,10 +37,7 @@ SUM_SWEEP = {**SWEEP, "op": ["sum"]}
 # A case loops over these, which is far cheaper than a launch for each. -p picks out one.
 TYPES = {"dtype": DTYPES}
 CHOICES = {**TYPES, "op": list(OPS)}
-
-# Renamed in recent releases, where the old names warn.
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+UNTIMED: dict[str, Any] = {"quick": {"ranks": [2]}, "bench": {"ranks": []}}
 
 
 @suite(ranks=RANKS, dtype="all", op="all")
@@ -97,122 +112,137 @@ def subgroups(rank: Rank, members: str) -> None:
     rank.measure("all_reduce", lambda: dist.all_reduce(zeros, group=group))
 
 
-def reduced_everywhere(x: Exchange) -> Call:
-    data = x.inputs.of(x.me, x.count)
-    expected = x.inputs.reduced(x.count)
-    return Call(lambda: dist.all_reduce(data, x.op, x.group), data, expected, copies=x.size)
+@suite(ranks=RANKS, dtype="all")
+@suite.options(**UNTIMED, accepts=TYPES)
+def gather_scatter(rank: Rank, dtype: str) -> None:
+    """The root receives all inputs, or hands out a block to each rank."""
+    if not check(rank, GATHER | SCATTER, chosen("dtype", dtype, DTYPES), [None]):
+        rank.skip(f"{rank.backend} in torch {torch.__version__} can't be checked in {dtype}")
 
 
-def reduced_at_root(x: Exchange) -> Call:
-    data = x.inputs.of(x.me, x.count)
-    # What is left in the other ranks' buffers is undefined.
-    defined = x.count if x.me == x.root else 0
-    expected = x.inputs.reduced(defined)
-    return Call(lambda: dist.reduce(data, x.ranks[x.root], x.op, x.group), data[:defined], expected)
+@suite(ranks=RANKS, interface=["coalesced", "functional"])
+@suite.options(**UNTIMED)
+def other_interfaces(rank: Rank, interface: str) -> None:
+    """Several buffers in one call; and the calls that DTensor and torch.compile make."""
+    forms = COALESCED if interface == "coalesced" else FUNCTIONAL
+    check(rank, forms, ["float32", "int64"], ["sum", "max", "avg"])
 
 
-def reduced_in_blocks(x: Exchange, as_list: bool = False) -> Call:
-    data = x.inputs.of(x.me, x.size * x.count)
-    expected = x.inputs.reduced(x.count, start=x.me * x.count)
-    output, blocks = unlike(expected), list(data.chunk(x.size))
-    if as_list:
-        return Call(lambda: dist.reduce_scatter(output, blocks, x.op, x.group), output, expected)
-    return Call(lambda: reduce_scatter_single(output, data, x.op, x.group), output, expected)
+IN_PLACE = ALL_REDUCE | REDUCE | BROADCAST | SEND_RECV
+FORMS = IN_PLACE | ALL_GATHER | REDUCE_SCATTER | ALL_TO_ALL | GATHER | SCATTER | FUNCTIONAL
+CALLS = {name.replace(" of a ", "-").replace(" ", "-"): name for name in FORMS}
 
 
-def gathered(x: Exchange, as_list: bool = False) -> Call:
-    data = x.inputs.of(x.me, x.count)
-    expected = joined([x.inputs.of(member, x.count) for member in range(x.size)])
-    output = unlike(expected)
-    function = dist.all_gather if as_list else all_gather_single
-    into = list(output.chunk(x.size)) if as_list else output
-    return Call(
-        lambda: function(into, data, x.group),
-        output,
-        expected,
-        sender=lambda element: element // x.count,
-        copies=x.size - 1,
-    )
+def has_buffer(call: str, buffer: str) -> bool:
+    if CALLS[call] in IN_PLACE:
+        return buffer == "both"
+    return buffer == "input" if CALLS[call] in FUNCTIONAL else buffer != "both"
 
 
-def sent_by_root(x: Exchange) -> Call:
-    expected = x.inputs.of(x.root, x.count)
-    data = expected.clone() if x.me == x.root else unlike(expected)
-    return Call(
-        lambda: dist.broadcast(data, x.ranks[x.root], x.group),
-        data,
-        expected,
-        sender=lambda _: x.root,
-        copies=x.size - 1,
-    )
+@suite(ranks=[2, 3])
+@suite.options(**UNTIMED)
+def offset_buffers(rank: Rank) -> None:
+    """A slice from the middle of a tensor gives the right result, and nothing else is written."""
+    check_buffers(rank, FORMS, "offset", "both")
 
 
-def transposed(x: Exchange, as_list: bool = False, uneven: bool = False) -> Call:
-    def sent_by(member: int) -> list[int]:
-        # Uneven blocks are empty, whole or doubled, as when tokens are routed to experts.
-        return [x.count * ((member + 2 * to + 1) % 3 if uneven else 1) for to in range(x.size)]
-
-    sent = sent_by(x.me)
-    blocks = [
-        x.inputs.of(member, sizes[x.me], start=sum(sizes[: x.me]))
-        for member, sizes in enumerate(map(sent_by, range(x.size)))
-    ]
-    received = [len(block) for block in blocks]
-    data, expected = x.inputs.of(x.me, sum(sent)), joined(blocks)
-    output = unlike(expected)
-    output_split, input_split = (received, sent) if uneven else (None, None)
-
-    def run() -> None:
-        if as_list:
-            dist.all_to_all(list(output.split(received)), list(data.split(sent)), x.group)
-        else:
-            dist.all_to_all_single(output, data, output_split, input_split, x.group)
-
-    ends = list(accumulate(received))
-    return Call(run, output, expected, sender=lambda element: bisect.bisect(ends, element))
+@suite(call=list(CALLS), layout=["strided", "transposed"], buffer=["input", "output", "both"])
+@suite.options(
+    where=has_buffer,
+    sample=True,
+    quick={"call": [call for call in CALLS if "gather" in call or "functional" in call]},
+    bench={"ranks": []},
+)
+def strided_buffers(rank: Rank, call: str, layout: str, buffer: str) -> None:
+    """A view that isn't contiguous gives the right result, or is refused."""
+    check_buffers(rank, {CALLS[call]: FORMS[CALLS[call]]}, layout, buffer)
 
 
-def passed_on(x: Exchange, blocking: bool = False) -> Call:
-    before = (x.me - 1) % x.size
-    source, destination = x.ranks[before], x.ranks[(x.me + 1) % x.size]
-    data, expected = x.inputs.of(x.me, x.count), x.inputs.of(before, x.count)
-    output = unlike(expected)
-    batch = [
-        dist.P2POp(dist.isend, data, destination, x.group),
-        dist.P2POp(dist.irecv, output, source, x.group),
-    ]
+@suite(ranks=[2, 3, "all"])
+@suite.options(**UNTIMED)
+def unusual_values(rank: Rank) -> None:
+    """Truth values, complex numbers, bits, scalars, empty tensors, and calls that overlap."""
+    everyone, ops = range(rank.world_size), dist.ReduceOp
+    reductions: dict[str, tuple[Any, Any, Any]] = {
+        "bool max": (lambda i: [i == 0, True, False], ops.MAX, operator.or_),
+        "bool min": (lambda i: [i == 0, True, False], ops.MIN, operator.and_),
+        "complex sum": (lambda i: [i + 2j, 1 - i * 1j], ops.SUM, operator.add),
+        "a scalar": (lambda i: i + 1.0, ops.SUM, operator.add),
+        "no elements": (lambda i: [], ops.SUM, operator.add),
+        "infinities": (lambda i: [-torch.inf, torch.inf if i else 0], ops.MAX, torch.maximum),
+    }
+    if rank.backend == "gloo":  # NCCL has none of these.
+        for name in ("and", "or", "xor"):
+            op, fold = getattr(ops, f"B{name.upper()}"), getattr(operator, f"__{name}__")
+            reductions[f"bitwise {name}"] = (lambda i: [5 * i + 3, -i], op, fold)
 
-    def run() -> None:
-        if not blocking:
-            for work in dist.batch_isend_irecv(batch):
+    with Variations(rank) as variations:
+        for name, (values, op, fold) in reductions.items():
+            inputs = [torch.tensor(values(index), device=rank.device) for index in everyone]
+            with variations.attempt(f"all_reduce of {name}"):
+                data = inputs[rank.index].clone()
+                dist.all_reduce(data, op)
+                expect_equal("it", data.tolist(), functools.reduce(fold, inputs).tolist())
+            with variations.attempt(f"all_gather of {name}"):
+                outputs = [torch.zeros_like(data) for _ in everyone]
+                dist.all_gather(outputs, inputs[rank.index])
+                expect_equal("it", torch.stack(outputs).tolist(), torch.stack(inputs).tolist())
+            with variations.attempt(f"broadcast of {name}"):
+                data = inputs[rank.index].clone()
+                dist.broadcast(data, everyone[-1])
+                expect_equal("it", data.tolist(), inputs[-1].tolist())
+
+        with variations.attempt("overlapping all_reduces"):
+            buffers = [torch.full((7**n,), n + rank.index, device=rank.device) for n in range(6)]
+            for work in reversed([dist.all_reduce(data, async_op=True) for data in buffers]):
                 work.wait()
-        elif x.me % 2:  # If every rank sent first, all would wait for ever.
-            dist.recv(output, source, x.group)
-            dist.send(data, destination, x.group)
-        else:
-            dist.send(data, destination, x.group)
-            dist.recv(output, source, x.group)
-
-    return Call(run, output, expected, sender=lambda _: before)
+            expected = [[n * rank.world_size + sum(everyone)] for n in range(6)]
+            expect_equal("it", [data.unique().tolist() for data in buffers], expected)
 
 
-ALL_REDUCE: Forms = {"all_reduce": reduced_everywhere}
-REDUCE: Forms = {"reduce": reduced_at_root}
-BROADCAST: Forms = {"broadcast": sent_by_root}
-REDUCE_SCATTER: Forms = {
-    "reduce_scatter": reduced_in_blocks,
-    "reduce_scatter of a list": lambda x: reduced_in_blocks(x, as_list=True),
-}
-ALL_GATHER: Forms = {
-    "all_gather": gathered,
-    "all_gather of a list": lambda x: gathered(x, as_list=True),
-}
-ALL_TO_ALL: Forms = {
-    "all_to_all": transposed,
-    "all_to_all of a list": lambda x: transposed(x, as_list=True),
-    "all_to_all of uneven blocks": lambda x: transposed(x, uneven=True),
-}
-SEND_RECV: Forms = {
-    "send_recv": passed_on,
-    "blocking send_recv": lambda x: passed_on(x, blocking=True),
-}
+@suite(ranks=[2, 3, "all"])
+@suite.options(**UNTIMED)
+def objects(rank: Rank) -> None:
+    """Python objects of unequal size arrive whole, and a barrier holds every rank."""
+    me, root = rank.index, rank.world_size - 1
+    everyone = [{"rank": index, "text": "x" * 999 * (index % 3)} for index in range(root + 1)]
+
+    def empty(count: int) -> list[Any]:
+        return [None] * count
+
+    with Variations(rank) as variations:
+        with variations.attempt("all_gather_object"):
+            dist.all_gather_object(received := empty(root + 1), everyone[me])
+            expect_equal("it", received, everyone)
+        with variations.attempt("gather_object"):
+            dist.gather_object(
+                everyone[me], received := empty(root + 1) if me == root else None, root
+            )
+            expect_equal("it", received or everyone, everyone)
+        with variations.attempt("broadcast_object_list"):
+            dist.broadcast_object_list(
+                received := everyone[:] if me == root else empty(root + 1), root
+            )
+            expect_equal("it", received, everyone)
+        with variations.attempt("scatter_object_list"):
+            dist.scatter_object_list(received := empty(1), everyone if me == root else None, root)
+            expect_equal("it", received, [everyone[me]])
+        if root and hasattr(dist, "send_object_list"):  # From torch 2.4.
+            with variations.attempt("send_object_list"):
+                if me == root:
+                    dist.send_object_list(everyone, 0)
+                elif me == 0:
+                    dist.recv_object_list(received := empty(root + 1), root)
+                    expect_equal("it", received, everyone)
+
+        barriers = {"barrier": rank.barrier}
+        if rank.backend == "gloo":
+            barriers["monitored_barrier"] = dist.monitored_barrier
+        for name, barrier in barriers.items():
+            with variations.attempt(name):
+                # Only ranks on the late one's node can see its mark, so each node has a late one.
+                if os.environ["LOCAL_RANK"] == "0":
+                    time.sleep(0.05)
+                    (rank.scratch / name).touch()
+                barrier()
+                expect_equal("the late rank's arrival", (rank.scratch / name).exists(), True)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from harness.rank.context import Rank
 from harness.rank.outcome import WrongResult
+from harness.training.buffers import Buffers
 from harness.training.exact_inputs import ExactInputs, bits
 
 OPS = {
@@ -28,7 +29,8 @@ class Call:
     """A collective that is ready to run, and what it must leave in `output` on this rank."""
 
     run: Callable[[], object]
-    output: torch.Tensor
+    #: Several buffers count as one, end to end. A list may be filled by `run`.
+    output: torch.Tensor | Sequence[torch.Tensor]
     expected: torch.Tensor
     #: The member that an element of the output came from, where it is just one.
     sender: Callable[[int], int] | None = None
@@ -57,8 +59,9 @@ class Exchange:
         op: str | None,
         count: int,
         root: int = 0,
+        buffers: Buffers | None = None,
     ) -> None:
-        self.group, self.count = group, count
+        self.group, self.count, self.buffers = group, count, buffers or Buffers()
         #: The global rank of each member. `me` and `root` are indexes into it.
         self.ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
         self.size, self.me = len(self.ranks), self.ranks.index(rank.index)
@@ -69,14 +72,26 @@ class Exchange:
         seed = f"{rank.seed} {self.ranks} {self._what} {count} {root}"
         self.inputs = ExactInputs(self.size, dtype, op, rank.device, seed)
 
+    def input(self, values: torch.Tensor) -> torch.Tensor:
+        return self.buffers.lay_out(values, "input")
+
+    def output(self, expected: torch.Tensor) -> torch.Tensor:
+        return self.buffers.lay_out(unlike(expected), "output")
+
+    def both(self, values: torch.Tensor) -> torch.Tensor:
+        """The buffer of a collective that works in place."""
+        return self.buffers.lay_out(values, "both")
+
     def verify(self, name: str, call: Call) -> None:
         """Raise WrongResult on every member if any holds a wrong element."""
-        subject = f"{name} of {self._what}"
+        subject = f"{name} of {self._what}{self.buffers.description}"
         if self.group is not None:
             subject += f" in the group of ranks {self.ranks}"
         findings = self._share(subject, self._inspect(call))
         wrong = [member for member, finding in enumerate(findings) if finding.wrong]
         if not wrong:
+            if damage := self.buffers.damage():
+                raise WrongResult(f"{subject}: on rank {self.ranks[self.me]}, {damage}", [])
             return
         first = findings[wrong[0]]
         values = torch.tensor([first.actual, first.expected]).to(bits(call.expected).dtype)
@@ -90,9 +105,11 @@ class Exchange:
         )
 
     def _inspect(self, call: Call) -> WrongElements:
-        actual, expected = bits(call.output), bits(call.expected)
+        parts = call.output
+        output = parts.flatten() if isinstance(parts, torch.Tensor) else joined(parts)
+        actual, expected = bits(output), bits(call.expected)
         if tolerance := self.inputs.tolerance:
-            differs = ~torch.isclose(call.output, call.expected, rtol=tolerance, atol=0)
+            differs = ~torch.isclose(output, call.expected, rtol=tolerance, atol=0)
         else:
             differs = actual != expected
         if not differs.any():
@@ -126,7 +143,7 @@ def unlike(expected: torch.Tensor) -> torch.Tensor:
 
 def joined(blocks: Sequence[torch.Tensor]) -> torch.Tensor:
     """`torch.cat`, which not every release has for FP8."""
-    return torch.cat([bits(block) for block in blocks]).view(blocks[0].dtype)
+    return torch.cat([bits(block).flatten() for block in blocks]).view(blocks[0].dtype)
 
 
 def _seal(member: int, finding: Sequence[int]) -> int:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -11,23 +13,24 @@ import torch.distributed as dist
 from harness.bandwidth import bandwidths
 from harness.model.vocabulary import Backend
 from harness.rank.context import Rank
+from harness.training.buffers import COLUMNS, Buffers
+from harness.training.calls import Forms
 from harness.training.exchange import OPS, Call, Exchange
-
-#: The ways to call one collective, by name. The first is the one that is timed.
-Forms = Mapping[str, Callable[[Exchange], Call]]
+from harness.training.variations import Variations
 
 FP8 = "float8_e4m3fn"
 DTYPES = ("float32", "bfloat16", "float16", "float64", "int8", "uint8", "int32", "int64", FP8)
 MIB = 2**20
 
-_IN_BLOCKS = ("all_gather", "reduce_scatter", "all_to_all")
+_IN_BLOCKS = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
 # Older releases refuse some of these on gloo; from this one on they have been seen to work.
 _LATE_ON_GLOO, _WHOLE_GLOO = ("avg", "reduce_scatter of a list", "all_to_all of a list"), "2.13"
+_REFUSED_LAYOUT = re.compile("contiguous|dense", re.IGNORECASE)
 
 
 def check_and_time(rank: Rank, forms: Forms, dtype: str, op: str | None = None) -> None:
     """`dtype` and `op` are a name or "all". The timings of "all" are of float32 and sum."""
-    dtypes, ops = _chosen("dtype", dtype, DTYPES), _chosen("op", op, list(OPS)) if op else [None]
+    dtypes, ops = chosen("dtype", dtype, DTYPES), chosen("op", op, list(OPS)) if op else [None]
     if not check(rank, forms, dtypes, ops):
         rank.skip(str(_obstacle(rank, next(iter(forms)), dtypes[0], ops[0])))
     _sweep(rank, forms, getattr(torch, dtypes[0]), ops[0])
@@ -46,19 +49,46 @@ def check(
     large = 2**22 if rank.device.type == "cuda" else 2**15
     checked = 0
     left_out: set[str] = set()
-    for name, dtype, op in itertools.product(forms, dtypes, ops):
-        if _obstacle(rank, name, dtype, op):
-            left_out.update(late for late in (name, op) if late and _is_too_new(rank, late))
-            continue
-        blocks = members if name.startswith(_IN_BLOCKS) else 1
-        with rank.phase(" ".join(filter(None, [name, dtype, op]))):
-            for count in (1, 1021, large // blocks | 1):
-                checked += 1
-                exchange = Exchange(rank, group, getattr(torch, dtype), op, count, root=checked)
-                _run_checked(name, exchange, forms[name](exchange))
+    mixes = [
+        (name, dtype, op)
+        for name in forms
+        for dtype, op in itertools.product(dtypes, ops if "reduce" in name else [None])
+    ]
+    with contextlib.ExitStack() as stack:
+        # Groups run apart, so they can't wait for each other after a failure.
+        attempt = rank.phase if group else stack.enter_context(Variations(rank)).attempt
+        for name, dtype, op in mixes:
+            if _obstacle(rank, name, dtype, op):
+                left_out.update(late for late in (name, op) if late and _is_too_new(rank, late))
+                continue
+            blocks = members if any(word in name for word in _IN_BLOCKS) else 1
+            first, checked = checked + 1, checked + 3
+            with attempt(" ".join(filter(None, [name, "of", dtype, op]))):
+                for root, count in enumerate((1, 1021, large // blocks | 1), start=first):
+                    exchange = Exchange(rank, group, getattr(torch, dtype), op, count, root)
+                    _run_checked(name, exchange, forms[name](exchange))
     for late in sorted(left_out):
         rank.label(f"{late} not checked: gloo in torch {torch.__version__} may lack it")
     return checked
+
+
+def check_buffers(rank: Rank, forms: Forms, layout: str, buffer: str) -> None:
+    """Check each form with its `buffer` in `layout`. To refuse a layout is no fault."""
+    with Variations(rank) as variations:
+        for root, (name, prepare) in enumerate(forms.items(), start=1):
+            op, buffers = "sum" if "reduce" in name else None, Buffers(layout, buffer)
+            if obstacle := _obstacle(rank, name, "float32", op):
+                rank.label(obstacle)
+                continue
+            subject = " ".join(filter(None, [name, "of float32", op])) + buffers.description
+            with variations.attempt(subject):
+                exchange = Exchange(rank, None, torch.float32, op, 7 * COLUMNS, root, buffers)
+                try:
+                    _run_checked(name, exchange, prepare(exchange))
+                except (RuntimeError, ValueError) as error:
+                    if layout == "offset" or not _REFUSED_LAYOUT.search(str(error)):
+                        raise
+                    rank.label(f"{rank.backend} refuses {name}{buffers.description}")
 
 
 def sweep_counts(
@@ -96,7 +126,7 @@ def _run_checked(name: str, exchange: Exchange, call: Call) -> None:
     exchange.verify(name, call)
 
 
-def _chosen(axis: str, value: str, known: Sequence[str]) -> Sequence[str]:
+def chosen(axis: str, value: str, known: Sequence[str]) -> Sequence[str]:
     if value != "all" and value not in known:
         raise ValueError(f"unknown {axis} {value!r}; choose from all, {', '.join(known)}")
     return known if value == "all" else [value]
