@@ -1,4 +1,4 @@
-"""DTensor on 1-D and 2-D meshes: redistribution, uneven shards, and a clean exit."""
+"""DTensor on 1-D and 2-D meshes: redistribution, operators, uneven shards, and a clean exit."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import importlib
 import importlib.util
 import io
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,10 +14,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from harness import Rank, WrongResult, suite
-from harness.training import Comparison, whole
+from harness.training import Comparison, require_torch, whole
+from harness.training.operators import FAMILIES
+from harness.training.placements import DTENSOR, OperatorCheck, local_part, spell
+from harness.training.variations import Variations
 
-# Public only from torch 2.5.
-DTENSOR = "torch.distributed.tensor" if torch.__version__ >= "2.5" else "torch.distributed._tensor"
+COMMON = [name for name in FAMILIES if name not in ("cumulative", "distances", "assignment")]
 
 
 @suite(ranks=[2, 3, 4, "node", "all"], mesh=["1d", "2d"], shards=["even", "uneven"])
@@ -61,6 +62,26 @@ def redistribute(rank: Rank, mesh: str, shards: str) -> None:
     partial = getattr(dt, "Partial", None) or dt.placement_types._Partial
     check("from partial sums", dt.DTensor.from_local(addend, devices, [partial()] * devices.ndim))
     rank.measure("full_tensor", lambda: whole(tensor))
+
+
+@suite(
+    ranks=[2, 4],
+    family=list(FAMILIES),
+    shards=["even", "uneven", "partial"],
+    backward=[False, True],
+)
+@suite.options(
+    where=lambda ranks, shards, backward: ranks == 2 or (shards == "uneven" and not backward),
+    quick={"ranks": [2], "family": COMMON, "shards": ["uneven"], "backward": [False]},
+    bench={"ranks": []},
+)
+def operators(rank: Rank, family: str, shards: str, backward: bool) -> None:
+    """However its inputs are placed, an operator gives what it gives on plain tensors."""
+    require_torch(rank, "DTensor's public interface", "2.5")
+    check = OperatorCheck(rank, make_mesh(rank, "2d" if rank.world_size > 3 else "1d"), shards)
+    with Variations(rank) as variations:
+        for name, operator in FAMILIES[family].items():
+            check.run(variations, name, operator, backward)
 
 
 @suite(ranks=[4, "node", "all"], mesh=["1d", "2d"], device_id=[False, True])
@@ -107,19 +128,3 @@ def make_mesh(rank: Rank, mesh: str) -> DeviceMesh:
         if mesh == "1d":
             return rank.mesh(dp=-1)
         return rank.mesh(dp=1 if rank.world_size % 2 else 2, tp=-1)
-
-
-def local_part(full: torch.Tensor, devices: DeviceMesh, placements: Sequence[Any]) -> torch.Tensor:
-    """This rank's shard, worked out without DTensor."""
-    coordinate = devices.get_coordinate() or ()
-    for index, parts, placement in zip(coordinate, devices.mesh.shape, placements, strict=True):
-        if placement.is_shard():
-            length = full.size(placement.dim)
-            step = -(-length // parts)
-            start = min(index * step, length)
-            full = full.narrow(placement.dim, start, min(step, length - start))
-    return full
-
-
-def spell(placements: Sequence[Any]) -> str:
-    return "/".join(f"Shard({p.dim})" if p.is_shard() else "Replicate" for p in placements)
