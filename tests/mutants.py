@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
 GROUPS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 # mutmut marks a changed string with XX. One with a space in it is wording, unless it is sought.
 WORDING = re.compile(r"(?<!== .)XX.* .*XX(?!. (?:not )?in )")
+STRICT = re.compile(r"strict=\w+")
 
 
 class Exposed(ast.NodeTransformer):
@@ -92,6 +93,8 @@ def results(folder, group):
 def excuse(group, function, old, new):
     if WORDING.search(new):
         return "wording"
+    if STRICT.sub("", old) == STRICT.sub("", new):
+        return "harmless"  # zip's check of our own lists' lengths
     for entry in group.get("harmless", []):
         if entry["in"] == function and re.search(entry["change"], f"{old} => {new}"):
             return "harmless"

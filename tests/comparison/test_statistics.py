@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from harness.comparison.statistics import beyond_noise, holm, judge, more_often, paired, unpaired
+from harness.comparison.statistics import (
+    LOOKS,
+    beyond_noise,
+    holm,
+    judge,
+    more_often,
+    paired,
+    unpaired,
+)
 from tests.support.made_up_runs import noisy
 from tests.support.simulated_launches import verdicts
 
@@ -130,3 +138,42 @@ def test_failing_more_often_is_fishers_test_between_its_two_plain_rules(old, new
 )
 def test_a_sweep_is_beyond_noise_as_a_whole_or_at_its_largest_sizes(factors, least, sizes):
     assert beyond_noise(factors, least) == sizes
+
+
+@pytest.mark.parametrize(("centre", "noise"), [(1.2, 0.01), (1.0, 0.01), (1.05, 0.1)])
+def test_every_verdict_from_three_launches_on_has_its_figures(centre, noise):
+    old, new = noisy(1, 3, seed=1, noise=noise), noisy(centre, 3, seed=2, noise=noise)
+    reference = stats.ttest_rel(np.log(new), np.log(old))
+    result = judged(old, new)
+    assert result.ratio == pytest.approx(stats.gmean(new) / stats.gmean(old))
+    assert result.p == pytest.approx(reference.pvalue)
+    assert result.interval == pytest.approx(np.exp(reference.confidence_interval()))
+
+
+def test_peeking_shares_the_error_rate_among_the_looks():
+    old, new = noisy(1, 6, seed=1), noisy(1.03, 6, seed=2)
+    reference = stats.ttest_rel(np.log(new), np.log(old))
+    (result,) = judge([paired(old, new)], [0.05], peeked=True)
+    assert result.p == pytest.approx(len(LOOKS) * reference.pvalue)
+    wider = reference.confidence_interval(1 - 0.05 / len(LOOKS))
+    assert result.interval == pytest.approx(np.exp(wider))
+
+
+def test_separate_runs_are_the_same_in_any_unit():
+    assert judged(noisy(500, 9, seed=1), noisy(500, 9, seed=2), unpaired).verdict == "same"
+
+
+def test_values_that_agree_exactly_are_not_infinitely_precise():
+    assert paired([1.0] * 4, [2.0] * 4).error == pytest.approx(0.001 / 2)
+
+
+def test_two_launches_have_one_degree_of_freedom():
+    assert paired([1.0, 1.0], [1.0, 1.2]).freedom == 1
+
+
+def test_failing_always_after_failing_half_the_time_is_more_often():
+    assert more_often((1, 2), (2, 2))
+
+
+def test_a_corrected_p_is_still_a_probability():
+    assert holm([0.6, 0.7]) == [1, 1]
