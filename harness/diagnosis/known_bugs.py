@@ -59,6 +59,12 @@ def known_bugs() -> dict[str, Bug]:
     }
 
 
+def is_likely_to_fail(case: str) -> bool:
+    """Whether this built-in case shows a bug that no release fixes."""
+    signs = (sign for bug in known_bugs().values() if not bug.fixed for sign in bug.signs)
+    return any(sign.cases and matches(sign.cases, case, whole=True) for sign in signs)
+
+
 def explanations(
     attempt: Attempt, versions: Mapping[str, str], builtin: bool = True
 ) -> list[list[Bug]]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from harness.diagnosis.known_bugs import is_likely_to_fail
 from harness.model.launchers import Launcher
 from harness.model.learning import Hooks
 from harness.model.orders import ClusterOptions, Settings
@@ -64,8 +65,10 @@ class Request:
         """Whether the case may share its ranks. A timing or a trace needs a launch of its own."""
         if self.timed or self.trace or case.function is None or False in (self.reuse, case.reuse):
             return False
-        builtin = not os.path.isabs(case.file)
-        return bool(self.reuse or case.reuse or (builtin and not self.exclusive))
+        if self.reuse or case.reuse:
+            return True
+        # A failure makes the cases that shared its ranks run again.
+        return not (os.path.isabs(case.file) or self.exclusive or is_likely_to_fail(case.id))
 
     def job_words(self) -> list[str]:
         """What ends an `exec` command line."""

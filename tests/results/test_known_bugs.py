@@ -14,6 +14,8 @@ from harness.diagnosis.known_bugs import Bug, Sign, explanations
 from harness.diagnosis.symptoms import fails_in_a_new_way
 from harness.model.evidence import Raised
 from harness.model.records import Attempt
+from harness.model.specs import Case
+from harness.plan.request import Request
 from harness.selection import compile_selection
 from tests.support.fake_nodes import FakeCluster, passes
 
@@ -136,6 +138,13 @@ def test_an_entry_needs_its_release_its_case_and_its_backend(run):
     assert not named(Sign("mean", "zero and stage=1"))
     assert not named(Sign("mean", "zero"), builtin=False)
     assert not named(Sign("mean", backend="nccl"))
+
+
+@pytest.mark.parametrize(("stage", "shares"), [(0, False), (1, True)])
+def test_a_case_that_shows_a_live_bug_gets_ranks_of_its_own(stage, shares):
+    case = Case(f"zero[ranks=2,stage={stage},precision=fp16]", "zero", "zero.py", "zero", 2)
+    assert Request().reuses(case) is shares
+    assert Request(reuse=True).reuses(case)
 
 
 @pytest.mark.parametrize("bug", REAL.values(), ids=REAL)
