@@ -15,10 +15,10 @@ from harness.errors import UsageError
 from harness.model.vocabulary import ExitStatus
 from harness.plan.request import program
 from harness.redact import Redactor
-from harness.report.progress import printable
 from harness.results import store
 from harness.results.destination import new_run_directory
 from harness.results.storage import is_url
+from harness.text import printable
 
 _RAY_PREAMBLE = re.compile(r"Running entrypoint for job |\S+ \S+\s+INFO job_manager\.py")
 _JOBS_FOLDER = re.compile(r"/\S+?/logs/rankcheck/[^/\s]+(?=/)")

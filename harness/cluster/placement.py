@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from harness.model.orders import Task
+from harness.text import plural
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ def shortfall(demand: Demand, nodes: Sequence[Node], unit: str) -> str:
         return f"{demand.ranks} ranks can't be spread over {wanted} nodes"
     if absent := [host for host in demand.hosts if not any(n.is_called(host) for n in nodes)]:
         return f"needs {', '.join(absent)}, which the cluster doesn't have"
-    where = f" on {wanted} node{'s' * (wanted > 1)}" if wanted else ""
+    where = f" on {plural(wanted, 'node')}" if wanted else ""
     total = sum(node.limit for node in nodes)
     return (
         f"needs {demand.ranks} ranks{where}; the cluster has "
@@ -148,5 +149,5 @@ def shortfall(demand: Demand, nodes: Sequence[Node], unit: str) -> str:
 def describe(sizes: Sequence[int], unit: str) -> str:
     """2 nodes x 8 GPUs + 1 node x 4 GPUs"""
     kinds = sorted(Counter(sizes).items(), reverse=True)
-    parts = [f"{n} node{'s' * (n > 1)} x {size} {unit}{'s' * (size != 1)}" for size, n in kinds]
+    parts = [f"{plural(n, 'node')} x {plural(size, unit)}" for size, n in kinds]
     return " + ".join(parts) or "no usable node"

@@ -11,6 +11,7 @@ from harness.model.causes import Cause
 from harness.model.evidence import CaseEvidence, Diagnosis, RankEvidence
 from harness.model.hardware import GpuEvents, Throttling
 from harness.model.vocabulary import Ending, Status
+from harness.text import plural
 
 _NVLINK_XID = 74
 _FAULT_XIDS = {
@@ -144,4 +145,4 @@ def _read(events: GpuEvents) -> Iterator[tuple[_Effect, str, str]]:
 
 
 def _counted(noun: str, count: int) -> list[str]:
-    return [f"{count} {noun}{'s' * (count > 1)}"] if count else []
+    return [plural(count, noun)] if count else []

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.model.vocabulary import ExitStatus
+from harness.text import plural
 
 SEVERITIES = ("error", "warning", "info")
 _MOST_NAMED = 6
@@ -53,7 +54,7 @@ class Checkup:
         ] or ["no suspect node or link"]
         for severity in SEVERITIES[:2]:
             if count := sum(finding.severity == severity for finding in self.findings):
-                parts.append(f"{count} {severity}{'s' * (count > 1)}")
+                parts.append(plural(count, severity))
         return "; ".join(parts)
 
     def gravest_first(self) -> list[Finding]:

@@ -56,7 +56,8 @@ def test_a_bug_that_no_release_fixes_is_named_and_stays_a_failure(run):
     finished = run(only=[MEAN])
     assert finished.status == 0
     assert finished.last_line.startswith("PASSED: 1 failed on gloo; this stack has bug lib#1;")
-    assert "Means grow. No release fixes it yet. Sum." in finished.output
+    assert "; 1 failure that no release fixes yet would count only with" in finished.last_line
+    assert "bug lib#1 fails 1 case: Means grow. No release fixes it yet. Sum." in finished.output
     cases = harness.load("run").cases
     assert (list(cases.status), list(cases.bugs)) == (["failed"], [["lib#1"]])
 
