@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -13,6 +16,7 @@ from harness.training import (
     Preset,
     Training,
     check_close,
+    save_engine,
     start_deepspeed,
     zero_config,
 )
@@ -35,6 +39,48 @@ KEY_VALUE_HEADS = 8
 )
 def autotp(rank: Rank, tp: int, stage: int, precision: str, model: str = "tiny") -> None:
     """A Llama split over `tp` ranks, with ZeRO over the rest, trains as one process does."""
+    tp_group, dp_group = make_groups(rank, tp)
+    job = Training(rank, model, precision, data=dp_group, build=llama)
+    job.run(split(job, stage, tp_group))
+
+
+@suite(
+    ranks=[2, 4],
+    stage=[0, 1, 2],
+    precision=["fp32", "bf16"],
+    family=["llama", "tied", "biased"],
+    needs=NEEDS,
+)
+@suite.options(
+    # With one size of group, these could share ranks with each other, but not with those above.
+    start="fork",
+    where=lambda ranks, precision: ranks == 2 or precision == "fp32",
+    quick={"ranks": []},
+    bench={"ranks": []},
+)
+def autotp_features(rank: Rank, stage: int, precision: str, family: str) -> None:
+    """AutoTP with accumulation, clipping, a restart and an export."""
+    tp_group, dp_group = make_groups(rank, 2)
+    biased = family == "biased"
+    build = partial(
+        llama, tie_word_embeddings=family == "tied", attention_bias=biased, mlp_bias=biased
+    )
+    job = Training(
+        rank, precision=precision, data=dp_group, build=build, microbatches=2, optimizer="sgd"
+    )
+    first = split(job, stage, tp_group, gradient_clipping=0.25)
+    job.check(first, steps=2)
+    directory = save_engine(rank, first.engine)
+    second = split(job, stage, tp_group, gradient_clipping=0.25)
+    second.engine.load_checkpoint(str(directory))
+    job.check_restored(second)
+    job.check(second, steps=1)
+    job.check_exported(second.saved_whole(rank))
+    job.record_errors()
+
+
+def make_groups(rank: Rank, tp: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+    """DeepSpeed's own tensor-parallel and data-parallel groups."""
     import deepspeed
     from deepspeed.utils import groups
 
@@ -49,15 +95,18 @@ def autotp(rank: Rank, tp: int, stage: int, precision: str, model: str = "tiny")
     tp_group, dp_group = groups.get_tensor_model_parallel_group(), groups.get_data_parallel_group()
     first_broadcast(rank, "tp", tp_group)
     first_broadcast(rank, "dp", dp_group)
+    return tp_group, dp_group
 
-    job = Training(rank, model, precision, data=dp_group, build=llama)
+
+def split(job: Training, stage: int, group: dist.ProcessGroup, **config: Any) -> AutoTpTrainer:
+    from deepspeed import __version__
+
     try:
-        trainer = AutoTpTrainer(job, stage, tp_group)
+        return AutoTpTrainer(job, stage, group, **config)
     except AssertionError as refusal:
         if "has not been validated" in str(refusal):
-            rank.skip(f"DeepSpeed {deepspeed.__version__} has no AutoTP with ZeRO stage {stage}")
+            job.rank.skip(f"DeepSpeed {__version__} has no AutoTP with ZeRO stage {stage}")
         raise
-    job.run(trainer)
 
 
 def first_broadcast(rank: Rank, name: str, group: dist.ProcessGroup) -> None:
@@ -71,7 +120,7 @@ def first_broadcast(rank: Rank, name: str, group: dist.ProcessGroup) -> None:
     check_close(rank, {subject: values}, {subject: positions + source}, 0, "before training")
 
 
-def llama(preset: Preset) -> nn.Module:
+def llama(preset: Preset, **options: Any) -> nn.Module:
     from transformers.models.llama.modeling_llama import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -85,6 +134,7 @@ def llama(preset: Preset) -> nn.Module:
         max_position_embeddings=preset.sequence,
         initializer_range=(3 * preset.width) ** -0.5,
         use_cache=False,
+        **options,
     )
     return LlamaForCausalLM(config)
 
@@ -92,9 +142,9 @@ def llama(preset: Preset) -> nn.Module:
 class AutoTpTrainer(DeepSpeedTrainer):
     """DeepSpeed undoes ZeRO's sharding when it is read, but not tensor parallelism's."""
 
-    def __init__(self, job: Training, stage: int, group: dist.ProcessGroup) -> None:
-        split = {"tensor_parallel": {"autotp_size": group.size()}}
-        super().__init__(job, zero_config(job, stage) | split)
+    def __init__(self, job: Training, stage: int, group: dist.ProcessGroup, **config: Any) -> None:
+        config["tensor_parallel"] = {"autotp_size": group.size()}
+        super().__init__(job, zero_config(job, stage) | config)
         self.shapes, self.group = job.shapes, group
 
     def gradients(self) -> NamedTensors:
@@ -106,7 +156,7 @@ class AutoTpTrainer(DeepSpeedTrainer):
     def joined(self, shards: NamedTensors) -> NamedTensors:
         for name, shard in shards:
             if shard is None or shard.shape == self.shapes[name]:
-                if shard is not None and "_proj." in name and self.group.size() > 1:
+                if shard is not None and name.endswith("_proj.weight") and self.group.size() > 1:
                     raise WrongResult(f"tensor parallelism is off: {name} is whole")
                 yield name, shard
                 continue

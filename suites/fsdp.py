@@ -105,7 +105,7 @@ class DdpTrainer(Trainer):
     precision=["fp32", "bf16", "fp16"],
     accumulation=["none", "synced", "deferred"],
     reduce_in=["default", "fp32"],
-    optimizer=["adamw", "sgd"],
+    optimizer=["foreach", "sgd"],
     clipping=[False, True],
     recompute=[False, True],
     reshard=[True, False],
@@ -204,6 +204,7 @@ SETTINGS = {
     "defer-all-reduce": (["hsdp"], "2.6"),
     "divide-factor": (["fsdp2", "hsdp"], "2.8"),
     "evaluate": (STRATEGIES, "2.3"),
+    "fused-optimizer": (["fsdp2"], "2.6"),
 }
 
 
@@ -233,7 +234,8 @@ def has_setting(ranks: int, setting: str, strategy: str, precision: str, quirks:
 def fsdp_settings(rank: Rank, setting: str, strategy: str, precision: str, quirks: str) -> None:
     """Each strategy's other switches change how gradients travel, and never what they come to."""
     require_torch(rank, setting, SETTINGS[setting][1])
-    job = AwkwardTraining(rank, quirks, precision, microbatches=3, optimizer="sgd")
+    optimizer = "fused" if setting == "fused-optimizer" else "sgd"
+    job = AwkwardTraining(rank, quirks, precision, microbatches=3, optimizer=optimizer)
     network = job.model()
     # NCCL can't reduce a norm that is on the host.
     max_norm = None if setting == "offload" else MAX_NORM

@@ -67,6 +67,7 @@ def tensor_parallel(
     loss_parallel=[False, True],
     precision=["fp32", "bf16"],
     accumulation=[1, 2],
+    optimizer=["foreach", "sgd"],
     clipping=[False, True],
     recompute=[False, True],
     resume=[False, True],
@@ -79,6 +80,7 @@ def tensor_parallel(
         "sequence_parallel": [True],
         "precision": ["fp32"],
         "accumulation": [2],
+        "optimizer": ["sgd"],
         "clipping": [True],
         "recompute": [False],
         "resume": [False],
@@ -93,6 +95,7 @@ def tensor_parallel_features(
     loss_parallel: bool,
     precision: str,
     accumulation: int,
+    optimizer: str,
     clipping: bool,
     recompute: bool,
     resume: bool,
@@ -101,7 +104,9 @@ def tensor_parallel_features(
     """Features in combination train as one process does, alone and with FSDP2."""
     mesh = rank.mesh(dp=-1, tp=2)
     data = mesh["dp"].get_group()
-    job = AwkwardTraining(rank, quirks, precision, data=data, microbatches=accumulation)
+    job = AwkwardTraining(
+        rank, quirks, precision, data=data, microbatches=accumulation, optimizer=optimizer
+    )
 
     def start() -> Trainer:
         network = job.model()

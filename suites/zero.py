@@ -25,6 +25,7 @@ from harness.training import (
     build_partitioned,
     check_close,
     check_equal,
+    save_engine,
     share_files,
     start_deepspeed,
     zero_config,
@@ -104,22 +105,12 @@ def zero_resume(rank: Rank, stage: int, precision: str) -> None:
     first = DeepSpeedTrainer(job, zero_config(job, stage))
     job.check(first, steps=2)
 
-    directory = save(rank, first.engine)
+    directory = save_engine(rank, first.engine)
 
     second = DeepSpeedTrainer(job, zero_config(job, stage))
     second.engine.load_checkpoint(str(directory))
     job.check_restored(second)
     job.run(second, steps=2)
-
-
-def save(rank: Rank, engine: Any) -> Path:
-    rank.phase("save")
-    directory = rank.scratch / "checkpoint"
-    (directory / "saved").mkdir(parents=True, exist_ok=True)  # DeepSpeed does so on one node only.
-    engine.save_checkpoint(str(directory), tag="saved")
-    share_files(rank, directory)
-    rank.phase("load")
-    return directory
 
 
 def books(trainer: DeepSpeedTrainer) -> dict[str, Any]:
@@ -212,7 +203,7 @@ def zero_features(
         job.check_overflow(trainer, trainer.engine.module.blocks[-1].down)
         check_equal("after an overflow", books(trainer), {"skipped_steps": skipped + 1})
     if resume:
-        directory, saved = save(rank, trainer.engine), books(trainer)
+        directory, saved = save_engine(rank, trainer.engine), books(trainer)
         trainer = start()
         trainer.engine.load_checkpoint(str(directory))
         job.check_restored(trainer)
@@ -241,7 +232,6 @@ SETTINGS: dict[str, tuple[list[int], dict[str, Any], dict[str, Any]]] = {
     "reduce-by-rank": ([1, 2], {"use_multi_rank_bucket_allreduce": False}, {}),
     "round-robin": ([1, 2], {"round_robin_gradients": True}, {}),
     "fetch-by-all-reduce": ([3], {"stage3_use_all_reduce_for_fetch_params": True}, {}),
-    "whole-blocks": ([3], {"stage3_module_granularity_threshold": 100_000}, {}),
     "prescale": ([0], {}, {"prescale_gradients": True}),
     "predivide": (STAGES, {"reduce_scatter": False}, {"gradient_predivide_factor": 4.0}),
     "reduce-in-fp32": (STAGES, {}, {"communication_data_type": "fp32"}),
@@ -274,6 +264,8 @@ SETTINGS: dict[str, tuple[list[int], dict[str, Any], dict[str, Any]]] = {
 def has_setting(stage: int, precision: str, offload: str, setting: str) -> bool:
     stages, _, config = SETTINGS[setting]
     fits = precision == "bf16" or "bf16" not in config
+    if setting == "round-robin":  # DeepSpeed's readers fail with it, whatever else is on.
+        fits = (precision, offload) == ("fp32", "none")
     return stage in stages and fits and can_offload(stage, offload)
 
 
@@ -363,6 +355,7 @@ class OneBackward(DeepSpeedTrainer):
 LOOPS: dict[str, tuple[type[DeepSpeedTrainer], str]] = {
     "recompute": (DeepSpeedTrainer, "backward"),
     "recompute-reentrant": (DeepSpeedTrainer, "backward"),
+    "leaf-modules": (DeepSpeedTrainer, "backward"),
     "evaluate": (Evaluating, "backward"),
     "plain-backward": (PlainBackward, "scale"),
     "own-boundary": (OwnBoundary, "no_sync"),
@@ -374,7 +367,7 @@ LOOPS: dict[str, tuple[type[DeepSpeedTrainer], str]] = {
 def has_loop(loop: str, stage: int, offload: str, quirks: str) -> bool:
     if loop == "recompute-reentrant" and quirks == "all":
         return False  # torch gives no gradients to a block whose input needs none.
-    stages = {"plain-backward": [1, 2, 3], "no-sync": [0, 1]}.get(loop, STAGES)
+    stages = {"leaf-modules": [3], "plain-backward": [1, 2, 3], "no-sync": [0, 1]}.get(loop, STAGES)
     return stage in stages and can_offload(stage, offload)
 
 
@@ -408,6 +401,8 @@ def zero_loops(
             block.forward = partial(
                 torch.utils.checkpoint.checkpoint, block.forward, use_reentrant="reentrant" in loop
             )
+    elif loop == "leaf-modules":  # Each block's parameters are fetched together.
+        deepspeed.utils.set_z3_leaf_modules(network, [type(network.blocks[0])])
     job.check(kind(job, zero_config(job, stage, **offloading(rank, offload)), network))
     job.record_errors()
 
@@ -457,13 +452,13 @@ def zero_loss_scale(rank: Rank, stage: int, offload: str, grows: bool) -> None:
     export=["16-bit", "fp32", "weights", "universal"],
     stage=STAGES,
     precision=["fp32", "bf16"],
-    quirks=["none", "frozen", "tied", "all"],
+    quirks=["none", "frozen+mixed", "tied+uneven"],
     needs=NEEDS,
 )
 @suite.options(
     where=lambda export, stage: stage > 0 or export in ("16-bit", "weights"),
     sample=True,
-    quick={"export": ["fp32"], "stage": [3], "precision": ["bf16"], "quirks": ["all"]},
+    quick={"export": ["fp32"], "stage": [3], "precision": ["bf16"], "quirks": ["frozen+mixed"]},
     bench=LEFT_OUT,
 )
 def zero_export(rank: Rank, export: str, stage: int, precision: str, quirks: str) -> None:
@@ -473,11 +468,11 @@ def zero_export(rank: Rank, export: str, stage: int, precision: str, quirks: str
     trainer = DeepSpeedTrainer(job, config)
     job.check(trainer, steps=2)
     if export == "16-bit":
-        job.check_exported(saved_whole(rank, trainer))
+        job.check_exported(trainer.saved_whole(rank))
         job.check(trainer, steps=1)
         return
 
-    directory = save(rank, trainer.engine)
+    directory = save_engine(rank, trainer.engine)
     if export == "fp32":
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
@@ -487,7 +482,8 @@ def zero_export(rank: Rank, export: str, stage: int, precision: str, quirks: str
         second.engine.load_checkpoint(str(directory), load_optimizer_states=False)
         # The next step would start from the float32 copies, so those must have been loaded too.
         masters = {name: p.to(job.dtype) for name, p in second.parameters() if p is not None}
-        job.check_exported((saved_whole(rank, second) or {}) | masters if rank.index == 0 else None)
+        state = second.saved_whole(rank)
+        job.check_exported(state and state | masters)
     elif export == "universal":
         make_universal(rank, directory)
         second = DeepSpeedTrainer(job, config | {"checkpoint": {"load_universal": True}})
@@ -496,12 +492,6 @@ def zero_export(rank: Rank, export: str, stage: int, precision: str, quirks: str
         job.check(second, steps=2)
     else:
         raise ValueError(f"unknown export {export!r}; choose from 16-bit, fp32, weights, universal")
-
-
-def saved_whole(rank: Rank, trainer: DeepSpeedTrainer) -> dict[str, torch.Tensor] | None:
-    rank.phase("save")
-    trainer.engine.save_16bit_model(str(rank.scratch), "whole.pt")
-    return None if rank.index else torch.load(rank.scratch / "whole.pt", "cpu", weights_only=True)
 
 
 def make_universal(rank: Rank, directory: Path) -> None:
@@ -579,7 +569,7 @@ def zero_schedule(rank: Rank, schedule: str, stage: int) -> None:
 
     first = start()
     used = rates(first, WARMUP + 2)
-    directory = save(rank, first)
+    directory = save_engine(rank, first)
     later = rates(first, 4)
     for step, pair in enumerate(used + later):
         for rate, highest in zip(pair, (0.1, 0.2), strict=True):

@@ -5,6 +5,7 @@ from harness.training.compare import Comparison, check_close, check_equal, relat
 from harness.training.deepspeed_engine import (
     DeepSpeedTrainer,
     build_partitioned,
+    save_engine,
     start_deepspeed,
     zero_config,
 )
@@ -48,6 +49,7 @@ __all__ = [
     "relative_error",
     "require_torch",
     "restart_whole",
+    "save_engine",
     "shard_blocks",
     "share_files",
     "split_blocks",

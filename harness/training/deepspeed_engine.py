@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections import defaultdict
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from harness.rank.context import Rank
+from harness.training.files import share_files
 from harness.training.job import Training
 from harness.training.trainer import NamedTensors, Trainer, named_parameters
 
@@ -141,6 +143,24 @@ class DeepSpeedTrainer(Trainer):
                 with zero.GatheredParameters([parameter]):
                     master = masters.get(parameter, parameter).detach().clone()
             yield name, master.detach()
+
+    def saved_whole(self, rank: Rank) -> dict[str, torch.Tensor] | None:
+        """What `save_16bit_model` writes, which only rank 0 has."""
+        rank.phase("save")
+        self.engine.save_16bit_model(str(rank.scratch), "whole.pt")
+        file = rank.scratch / "whole.pt"
+        return None if rank.index else torch.load(file, "cpu", weights_only=True)
+
+
+def save_engine(rank: Rank, engine: Any) -> Path:
+    """A checkpoint with the tag "saved", in a directory that every node then has."""
+    rank.phase("save")
+    directory = rank.scratch / "checkpoint"
+    (directory / "saved").mkdir(parents=True, exist_ok=True)  # DeepSpeed does so on one node only.
+    engine.save_checkpoint(str(directory), tag="saved")
+    share_files(rank, directory)
+    rank.phase("load")
+    return directory
 
 
 def engine_config(job: Training) -> dict[str, Any]:

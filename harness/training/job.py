@@ -35,10 +35,14 @@ from harness.training.trainer import (
     named_parameters,
 )
 
+# An epsilon near the size of the gradients keeps Adam somewhat sensitive to their scale.
+_ADAMW = functools.partial(torch.optim.AdamW, eps=1e-3, weight_decay=0.1)
 #: By name, each given the preset's learning rate.
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    # An epsilon near the size of the gradients keeps Adam somewhat sensitive to their scale.
-    "adamw": functools.partial(torch.optim.AdamW, eps=1e-3, weight_decay=0.1),
+    "adamw": _ADAMW,
+    # A GPU takes one of these two, and a CPU neither unless it is asked.
+    "foreach": functools.partial(_ADAMW, foreach=True),
+    "fused": functools.partial(_ADAMW, fused=True),
     # Steps this long make stale weights show in the next step's gradients.
     "sgd": lambda parameters, lr: torch.optim.SGD(parameters, lr=30 * lr, momentum=0.9),
 }
