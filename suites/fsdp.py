@@ -322,18 +322,20 @@ def fsdp_compile(
     rank: Rank, strategy: str, backend: str, precision: str, recompute: bool, quirks: str
 ) -> None:
     """A compiled model trains as one process does, with accumulation and clipping."""
-    job = AwkwardTraining(rank, quirks, precision, microbatches=2)
+    # The compiler cuts the graph where DDP's buckets end, and takes none under 1 MB.
+    model = "small" if strategy == "ddp" else "tiny"
+    job = AwkwardTraining(rank, quirks, precision, model=model, microbatches=2)
     network = job.model()
     if recompute:
         checkpoint_blocks(network)
     with compiling(job, backend):
-        if strategy == "ddp":  # The compiler cuts the graph where DDP's buckets end.
-            trainer = DdpTrainer(job, network, {"bucket_cap_mb": 0.2}, max_norm=MAX_NORM)
-            trainer.model.compile(backend=backend)
-        else:
+        if strategy == "fsdp2":
             for block in network.blocks:
                 block.compile(backend=backend)
-            trainer = parallelize(job, network, strategy, max_norm=MAX_NORM)
+        own = {"bucket_cap_mb": 1} if strategy == "ddp" else None
+        trainer = parallelize(job, network, strategy, own, max_norm=MAX_NORM)
+        if strategy != "fsdp2":
+            trainer.model.compile(backend=backend)
         job.check(trainer)
     job.record_errors()
 
@@ -373,7 +375,7 @@ def fsdp_fp8(rank: Rank, recipe: str, fp8_all_gather: bool, model: str = "tiny")
     accumulation=["none", "deferred"],
     recompute=[False, True],
     resume=[False, True],
-    quirks=["none", "frozen", "ragged", "all"],
+    quirks=["none", "frozen+ragged", "all"],
     needs=["torchao.float8"],
 )
 @suite.options(
@@ -414,7 +416,9 @@ def fsdp_fp8_features(
     trainer = start()
     job.check(trainer, steps=2)
     if resume:
-        job.check(restart_whole(job, trainer, start), steps=1)
+        trainer = restart_whole(job, trainer, start)
+        precompute_scales(trainer.model)
+        job.check(trainer, steps=1)
     job.record_errors()
 
 
@@ -460,10 +464,15 @@ def shard_in_fp8(
 
     trainer = job.trainer(network, **options)
     if all_gather:
-        trainer.optimizer.register_step_post_hook(
-            lambda *_: float8.precompute_float8_dynamic_scale_for_fsdp(network)
-        )
+        trainer.optimizer.register_step_post_hook(lambda *_: precompute_scales(network))
     return trainer
+
+
+def precompute_scales(network: nn.Module) -> None:
+    """Due whenever weights that are gathered in FP8 have changed."""
+    from torchao import float8
+
+    float8.precompute_float8_dynamic_scale_for_fsdp(network)
 
 
 def has_fp8_hardware(rank: Rank, recipe: str) -> bool:

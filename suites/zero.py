@@ -37,14 +37,8 @@ NEEDS = ["deepspeed"]
 LEFT_OUT: dict[str, Any] = {"ranks": []}
 
 
-def apart(stage: int, precision: str) -> str | None:
-    """Stage 0 has a bug in fp16, and a failure makes the cases that shared its ranks run again."""
-    return "fork" if (stage, precision) == (0, "fp16") else None
-
-
 @suite(ranks=RANKS, stage=STAGES, precision=["fp32", "bf16", "fp16"], needs=NEEDS)
 @suite.options(
-    start=apart,
     # quick meets fp16 in zero_accumulation and zero_features.
     quick={"precision": ["fp32", "bf16"]},
     bench={"precision": ["bf16"], "model": ["large"]},
@@ -90,7 +84,7 @@ def offloading(rank: Rank, offload: str) -> dict[str, Any]:
 
 
 @suite(ranks=[2, "all"], stage=STAGES, precision=["fp32", "fp16"], needs=NEEDS)
-@suite.options(start=apart, quick={"stage": [1, 2]}, bench=LEFT_OUT)
+@suite.options(quick={"stage": [1, 2]}, bench=LEFT_OUT)
 def zero_accumulation(rank: Rank, stage: int, precision: str) -> None:
     """Gradients that accumulate over microbatches equal those of the whole batch."""
     job = Training(rank, precision=precision, microbatches=3)
@@ -152,7 +146,6 @@ def go_together(
     needs=NEEDS,
 )
 @suite.options(
-    start=apart,
     where=go_together,
     sample=True,
     # These decide which of DeepSpeed's optimizers runs, and where it keeps gradients.
@@ -426,7 +419,6 @@ def zero_start(rank: Rank, stage: int, precision: str) -> None:
 
 @suite(stage=STAGES, offload=["none", "optimizer"], grows=[False, True], needs=NEEDS)
 @suite.options(
-    start=lambda stage, grows: "fork" if grows else apart(stage, "fp16"),
     where=can_offload,
     quick={"stage": [2], "offload": ["none"], "grows": [False]},
     bench=LEFT_OUT,

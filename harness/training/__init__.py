@@ -14,9 +14,10 @@ from harness.training.files import share_files
 from harness.training.float8 import check_fp8_ran
 from harness.training.fsdp1 import Fsdp1Trainer
 from harness.training.full_state import restart_whole
-from harness.training.job import OPTIMIZERS, Training
+from harness.training.job import Training
 from harness.training.layouts import checkpoint_blocks, compiling, shard_blocks, split_blocks
 from harness.training.model import Transformer
+from harness.training.optimizers import OPTIMIZERS
 from harness.training.precision import PRECISIONS, Precision
 from harness.training.presets import PRESETS, Preset
 from harness.training.trainer import Batch, Loss, NamedTensors, Section, Trainer, whole

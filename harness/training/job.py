@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
 import weakref
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,10 +16,13 @@ from torch import nn
 
 from harness.rank.context import Rank
 from harness.rank.outcome import WrongResult
-from harness.training.checker import AgreementChecker, ReferenceChecker
+from harness.training.agreement import AgreementChecker
+from harness.training.checker import ReferenceChecker
 from harness.training.dropout import switched_off
 from harness.training.metrics import time_steps
 from harness.training.model import Transformer, flops_per_token, next_token_loss, random_text
+from harness.training.optimizers import Groups, optimizer_maker, parameter_groups
+from harness.training.overflow import MOST_OVERFLOWS, has_overflowed, overflow_once
 from harness.training.precision import precision_named
 from harness.training.presets import Preset, fitting_preset, obstacle_to_gpu_reference
 from harness.training.reference import MakeOptimizer, Schedule
@@ -29,25 +30,10 @@ from harness.training.trainer import (
     Batch,
     Loss,
     Trainer,
-    by_mesh,
     call_model,
     move_batch,
     named_parameters,
 )
-
-# An epsilon near the size of the gradients keeps Adam somewhat sensitive to their scale.
-_ADAMW = functools.partial(torch.optim.AdamW, eps=1e-3, weight_decay=0.1)
-#: By name, each given the preset's learning rate.
-OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adamw": _ADAMW,
-    # A GPU takes one of these two, and a CPU neither unless it is asked.
-    "foreach": functools.partial(_ADAMW, foreach=True),
-    "fused": functools.partial(_ADAMW, fused=True),
-    # Steps this long make stale weights show in the next step's gradients.
-    "sgd": lambda parameters, lr: torch.optim.SGD(parameters, lr=30 * lr, momentum=0.9),
-}
-# A loss scale that halves this often has come down from 2**32 to 1.
-_MOST_OVERFLOWS = 32
 
 
 class Training:
@@ -74,7 +60,7 @@ class Training:
         loss: Loss = next_token_loss,
         optimizer: MakeOptimizer | str | None = None,
         twin: Callable[[nn.Module], nn.Module] | None = None,
-        groups: Callable[[str], Mapping[str, Any]] | None = None,
+        groups: Groups | None = None,
         schedule: Schedule | None = None,
         tolerances: Mapping[str, float] | None = None,
     ) -> None:
@@ -87,7 +73,7 @@ class Training:
         preset = fitting_preset(rank, model)
         self.preset = replace(preset, layers=max(preset.layers, min_layers))
         self.build, self._batch, self._loss = build, batch, loss
-        self._make_optimizer = _optimizer_maker(optimizer or "adamw", preset)
+        self._make_optimizer = optimizer_maker(optimizer or "adamw", preset)
         self._groups, self.schedule = groups, schedule
         self._steps, self._last_loss = 0, math.nan
         self._modules: list[Mapping[str, nn.Module]] = []
@@ -150,15 +136,7 @@ class Training:
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         """The parameters that train, as an optimizer takes them."""
-        alike = defaultdict(list)
-        for name, parameter in named_parameters(model):
-            if parameter.requires_grad:
-                alike[tuple(self._groups(name).items()) if self._groups else ()].append(parameter)
-        return [
-            {"params": group, **dict(options)}
-            for options, parameters in alike.items()
-            for group in by_mesh(parameters)
-        ]
+        return parameter_groups(model, self._groups)
 
     def scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
         """The learning rate's scheduler, if there is a `schedule`."""
@@ -194,18 +172,8 @@ class Training:
 
         It is in the gradient of `module`'s first output, on the last rank.
         """
-
-        def spoiled(gradient: torch.Tensor) -> torch.Tensor:
-            gradient = gradient.clone(memory_format=torch.contiguous_format)
-            gradient.view(-1)[0] = math.inf
-            return gradient
-
-        def spoil_once(_: nn.Module, inputs: Any, output: torch.Tensor) -> None:
-            hook.remove()
-            if self._shard == self._shards - 1:
-                output.register_hook(spoiled)
-
-        hook = module.register_forward_hook(spoil_once)
+        if self._shard == self._shards - 1:
+            overflow_once(module)
         trainer.forward_backward(self._next_batches(), self.loss, self.rank.phase)
         self._check_skipped(trainer)
 
@@ -243,10 +211,10 @@ class Training:
 
     def _check_step(self, trainer: Trainer) -> None:
         rank = self.rank
-        for chances in reversed(range(_MOST_OVERFLOWS)):
+        for chances in reversed(range(MOST_OVERFLOWS)):
             losses = trainer.forward_backward(self._next_batches(), self.loss, rank.phase)
             rank.phase("check")
-            if not (chances and trainer.skips_overflows and self._overflowed(trainer, losses)):
+            if not (chances and trainer.skips_overflows and has_overflowed(rank, trainer, losses)):
                 break
             rank.label("skipped steps while the loss scale came down")
             self._check_skipped(trainer)
@@ -258,14 +226,6 @@ class Training:
             when, trainer.parameters(), trainer.max_norm, trainer.gradient_norm
         )
         self._last_loss = losses.mean().item()
-
-    def _overflowed(self, trainer: Trainer, losses: torch.Tensor) -> bool:
-        """Whether some gradient is not finite though every loss is, which a scale can explain."""
-        finite = [g.isfinite().all() for _, g in trainer.gradients() if g is not None]
-        flags = torch.tensor([all(finite), all(losses.isfinite())], dtype=torch.int32)
-        flags = flags.to(self.rank.device)
-        dist.all_reduce(flags, dist.ReduceOp.MIN)
-        return flags.tolist() == [0, 1]
 
     def _check_skipped(self, trainer: Trainer) -> None:
         self.rank.phase("optimizer")
@@ -348,11 +308,3 @@ class Training:
         # Steps that run back to back can race in ways that checked ones don't.
         rank.phase("check")
         self._checker.agree(f"step {self._steps}", losses, "parameter", trainer.parameters())
-
-
-def _optimizer_maker(optimizer: MakeOptimizer | str, preset: Preset) -> MakeOptimizer:
-    if not isinstance(optimizer, str):
-        return optimizer
-    if optimizer not in OPTIMIZERS:
-        raise ValueError(f"unknown optimizer {optimizer!r}; choose from {', '.join(OPTIMIZERS)}")
-    return functools.partial(OPTIMIZERS[optimizer], lr=preset.learning_rate)

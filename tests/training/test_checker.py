@@ -9,7 +9,8 @@ from torch import nn
 
 from harness import WrongResult
 from harness.training import PRECISIONS
-from harness.training.checker import AgreementChecker, ReferenceChecker
+from harness.training.agreement import AgreementChecker
+from harness.training.checker import ReferenceChecker
 
 BATCHES = [(torch.tensor([[x]]), torch.zeros(1, 1)) for x in (1.0, 2.0)]
 LOSSES, GRADIENT, UPDATED = [9.0, 25.0], 13.0, 2 - 13 / 16
@@ -40,7 +41,7 @@ def step(rank, loss=1.0, gradient=GRADIENT, weight=UPDATED, twin=None, precision
     )
     checker.replicas = range(rank.world_size)
     losses, mine = torch.tensor([LOSSES[rank.index] * loss]), slice(rank.index, rank.index + 1)
-    checker.after_backward("step 1", losses, named(gradient), lambda: (BATCHES, mine))
+    checker.after_backward("step 1", losses, named(gradient, bias=0.0), lambda: (BATCHES, mine))
     checker.after_update("step 1", named(weight))
     return checker
 
