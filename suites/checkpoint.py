@@ -20,6 +20,7 @@ from harness.training import (
     share_files,
     split_blocks,
 )
+from harness.training.features import require_fsdp2
 from harness.training.sequential import KINDS, new_batch, new_layers, token_loss
 from harness.training.states import check_same_state, copy_of_state
 from harness.training.variations import Variations
@@ -103,7 +104,7 @@ class Run:
                 self.model, find_unused_parameters=kind == "unused"
             )
         else:
-            require_torch(rank, "FSDP2", "2.6")
+            require_fsdp2(rank)
             from torch.distributed.fsdp import fully_shard
 
             mesh = rank.mesh(shard=-1)

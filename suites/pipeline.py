@@ -30,6 +30,7 @@ from harness.training.engines import (
     reloaded,
     rounded,
 )
+from harness.training.features import require_fsdp2
 from harness.training.sequential import BATCH, KINDS, new_batch, new_layers, token_loss
 from harness.training.updates import TOLERANCES, Updates, expect_close
 from harness.training.variations import Variations
@@ -166,6 +167,7 @@ def pipeline_schedule(rank: Rank, pp: int, schedule: str, model: str) -> None:
     stages = []
     for index, part in zip(mine, parts, strict=True):
         if replicas > 1:
+            require_fsdp2(rank)
             fully_shard(part, mesh=mesh["dp"])
         stages.append(
             pipelining.PipelineStage(part, index, count, rank.device, group=mesh["pp"].get_group())

@@ -18,6 +18,12 @@ def require_torch(rank: Rank, feature: str, version: str) -> None:
         rank.skip(f"{feature} needs torch {version} or newer; this is {torch.__version__}")
 
 
+def require_fsdp2(rank: Rank) -> None:
+    require_torch(rank, "FSDP2", "2.6")
+    if rank.device.type == "cpu":
+        require_torch(rank, "FSDP2 on the CPU", "2.7")
+
+
 def _release(version: str) -> list[int]:
     """Major and minor only, so that a container's "2.6.0a0+df5bbc0" counts as 2.6."""
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
