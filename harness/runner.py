@@ -115,9 +115,11 @@ def _cut_short(session: Session, reason: str) -> str:
 
 def conclude(session: Session, cut_short: str | None) -> ExitStatus:
     from harness.comparison.compare import compare
+    from harness.comparison.history.digest import leave_digest
     from harness.report.summary import print_summary
 
     run = session.results()
+    leave_digest(run.path)
     comparison = compare(run)
     between_stacks = (comparison.exit_status, comparison.summary) if comparison.pairs else None
     verdict = verdict_of(run.manifest, run.attempts, cut_short, between_stacks)

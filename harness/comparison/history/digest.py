@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from harness.model.vocabulary import Status
 from harness.results import store
 
 #: In a large run's directory, so that it is read only once. It may be deleted.
-CACHE = ".history.json"
+CACHE = "for-history.json"
 _CACHE_FORMAT = 1
 _WORTH_CACHING = 1_000_000  # bytes
 _TEXT, _WHOLE, _FLAG = pa.string(), pa.int64(), pa.bool_()
@@ -55,22 +56,34 @@ def digest_of(run: Path) -> Digest:
     if not journal.exists():
         return _digest(_COLUMNS.empty_table())
     status = journal.stat()
-    stamp = [_CACHE_FORMAT, status.st_size, status.st_mtime_ns]
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        saved_stamp, saved = json.loads(cache.read_bytes())
-        if saved_stamp == stamp:
-            return Digest(**saved)
-    digest = _digest(_read(journal))
+    stamp = [status.st_size, status.st_mtime_ns]
+    saved = {}
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        if (found := json.loads(cache.read_bytes()))["format"] == _CACHE_FORMAT:
+            saved = found
+    if saved.get("stamp") == stamp:
+        return Digest(**saved["digest"])
+    # A copy, as from a CI's artifacts, has another time and the same content.
+    checksum = zlib.crc32(data := journal.read_bytes())
+    same = saved.get("checksum") == checksum
+    digest = Digest(**saved["digest"]) if same else _digest(_read(journal, data))
     if status.st_size > _WORTH_CACHING:
+        saved = {"format": _CACHE_FORMAT, "stamp": stamp, "checksum": checksum}
         with contextlib.suppress(OSError):
-            partial = cache.with_suffix(f".{os.getpid()}")
-            partial.write_text(json.dumps([stamp, vars(digest)], separators=(",", ":")))
+            partial = cache.with_name(f".{CACHE}.{os.getpid()}")
+            partial.write_text(json.dumps(saved | {"digest": vars(digest)}, separators=(",", ":")))
             partial.replace(cache)
     return digest
 
 
-def _read(journal: Path) -> pa.Table:
-    data = journal.read_bytes()
+def leave_digest(run: Path) -> None:
+    """As a run ends, so that even the first look at a year of them is quick."""
+    with contextlib.suppress(OSError, UsageError):
+        if (run / store.ATTEMPTS).stat().st_size > _WORTH_CACHING:
+            digest_of(run)
+
+
+def _read(journal: Path, data: bytes) -> pa.Table:
     # A last line without its end is a write in progress, or one that was cut off.
     whole = pa.py_buffer(data)[: data.rfind(b"\n") + 1]
     try:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from harness.comparison.changes import STATUS
 from harness.comparison.differences import Difference
+from harness.comparison.history.latest import has_recovered, leap_of, with_leaps
 from harness.comparison.history.outcomes import turns_of
 from harness.comparison.history.segments import Floats
 from harness.comparison.history.series import (
@@ -34,6 +35,7 @@ from harness.comparison.history.shifts import (
     find_shifts,
 )
 from harness.comparison.measures import Kind, Measure
+from harness.comparison.statistics import FEWEST_LAUNCHES
 from harness.errors import unknown
 from harness.model.records import Attempt
 from harness.model.vocabulary import Backend, CaseStatus, ChangeVerdict, ExitStatus, Status
@@ -47,8 +49,6 @@ _TURNED = {
     CaseStatus.FLAKY: ChangeVerdict.FLAKY,
     CaseStatus.PASSED: ChangeVerdict.FIXED,
 }
-# A latest value this many sigmas above its level is worth a word, though it may be an outlier.
-_STRIKING = 6
 
 
 @dataclass(frozen=True)
@@ -207,12 +207,19 @@ class History:
         for row, (_, measure) in enumerate(timings.keys):
             common = counts[measure.name] >= FEWEST_FOR_MACHINE
             alike[measure.name * common, measure.kind is Kind.MEMORY].append(row)
+        last = self.nights[timings.runs[-1]]
+        launches = {c: n for s, c, _, n in last.digest.cases if s == last.stacks[timings.stack]}
         for (_, memory), rows in alike.items():
-            fits, machine = find_shifts(timings.logs[rows], tests, upgrades)
-            if timings.runs[-1] == len(self.nights) - 1 and not memory:
-                self._slow_night = max(self._slow_night, math.expm1(machine[-1]))
-            for row, fit in zip(rows, fits, strict=True):
-                yield self._of_fit(timings, row, fit, max(machine[-1], 0))
+            fits, machine = find_shifts(table := timings.logs[rows], tests, upgrades)
+            slow_night = max(machine[-1], 0)
+            # On the night of an upgrade, the machine is the less likely cause.
+            excuse = 0 if len(timings.runs) - 1 in upgrades else slow_night
+            repeated = [launches.get(timings.keys[row][0], 0) >= FEWEST_LAUNCHES for row in rows]
+            for row, fit in zip(rows, with_leaps(table, fits, repeated, excuse), strict=True):
+                trend = self._of_fit(timings, row, fit, slow_night)
+                if last is self.latest and not (memory or trend.turns):
+                    self._slow_night = max(self._slow_night, math.expm1(slow_night))
+                yield trend
 
     def _of_fit(self, timings: Timings, row: int, fit: Fit, slow_night: float) -> Trend:
         (case, measure), logs, stack = timings.keys[row], timings.logs[row], timings.stack
@@ -227,6 +234,7 @@ class History:
             last = np.flatnonzero(~np.isnan(logs[: shift.start]))[-1]
             before, after = fit.levels[last], fit.levels[last] + shift.size
             lasting = np.nanmin(fit.levels[shift.end :]) - before > limit
+            lasting &= not has_recovered(logs, fit, before + limit)
             standing = bool(current and shift.size > 0 and lasting)
             # What a creep adds after it was accepted is a regression again.
             near = shift.start + np.flatnonzero(after - fit.levels[shift.start :] <= limit)
@@ -248,10 +256,7 @@ class History:
                 differences=self._between(stack, runs[last], runs[shift.end]),
             )
             turns.append(turn)
-        above = logs[-1] - fit.levels[-1]
-        leap = (
-            math.exp(above) if above - 2 * slow_night > max(_STRIKING * fit.sigma, limit) else None
-        )
+        leap = math.exp(above) if (above := leap_of(logs, fit, slow_night)) > limit else None
         values, levels = np.exp(sign * logs), np.exp(sign * fit.levels)
         return Trend(
             case, stack, timings.conditions, measure, runs, values, levels, turns, current, leap
@@ -312,9 +317,11 @@ class History:
     def _acceptance(self, typed: str) -> Iterator[Acceptance]:
         # A run's name may hold colons too.
         cuts = [len(typed), *(index for index, letter in enumerate(typed) if letter == ":")]
-        paths = {str(night.found.path): place for place, night in enumerate(self.nights)}
+        paths = {
+            os.path.realpath(night.found.path): place for place, night in enumerate(self.nights)
+        }
         for name, selection in ((typed[:cut], typed[cut + 1 :].strip()) for cut in cuts):
-            place = self.places.get(name, paths.get(os.path.abspath(name)))
+            place = self.places.get(name, paths.get(os.path.realpath(name)))
             if place is not None:
                 if selection:
                     compile_selection(selection)

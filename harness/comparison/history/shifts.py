@@ -36,6 +36,7 @@ FEWEST_FOR_MACHINE = 8
 # A whole machine has bad weeks, and takes longer to be believed.
 _MACHINE_SHORTEST, _MACHINE_SHORTEST_LAST, _MACHINE_TESTS = 5, 3, 5
 _SHORTEST_CREEP = 4
+_LENIENCE = 0.6
 # All upgrades together count as this many other series that changed.
 _HINTS = 12
 # Up to here, a creep can have too few runs to show as steps.
@@ -140,12 +141,13 @@ def _fit_all(
     # As in a t-test, a sigma that is known badly is taken wider.
     doubt = lambda freedoms: -stdtrit(freedoms, chances / 2) / critical  # noqa: E731
 
-    # First with the noise from one run to the next, which no step or creep inflates.
+    # First with the noise from one run to the next, which no step or creep inflates. And
+    # leniently: a step that is missed here would pass for noise, and so hide itself later.
     moves = [np.diff(values) / math.sqrt(2) for values in series]
     sigmas, _ = sigmas_of([move - np.sort(move)[len(move) // 2] for move in moves], 0.6 * counts)
     penalties = [np.full(count, z**2 / 2) for count, z in zip(counts, critical, strict=True)]
     found = [
-        _fit(values, sigma, USUAL_SHAPE, penalty, shortest, shortest_last)
+        _fit(values, sigma, USUAL_SHAPE, _LENIENCE * penalty, shortest, shortest_last)
         for values, sigma, penalty in zip(series, sigmas, penalties, strict=True)
     ]
 
