@@ -20,8 +20,8 @@ def require_torch(rank: Rank, feature: str, version: str) -> None:
 
 def require_fsdp2(rank: Rank) -> None:
     require_torch(rank, "FSDP2", "2.6")
-    if rank.device.type == "cpu":
-        require_torch(rank, "FSDP2 on the CPU", "2.7")
+    if rank.device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        require_torch(rank, "FSDP2 on the CPU", "2.8")
 
 
 def _release(version: str) -> list[int]:
