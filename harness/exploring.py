@@ -52,7 +52,7 @@ def explore(request: Request, minutes: float, out: str | None, resumed: str | No
             cases = drawn_cases(functions_of(suites, collector), choice, sizes, request.seed)
             session.begin(request, plan)
             cut_short = _run_batches(session, request, plan, cases, minutes * 60)
-        status = conclude(session, cut_short)
+        status = conclude(session, cut_short, resumable=False)
     if not cut_short:
         _shrink_failures(session)
     return status

@@ -113,7 +113,7 @@ def _cut_short(session: Session, reason: str) -> str:
     return reason
 
 
-def conclude(session: Session, cut_short: str | None) -> ExitStatus:
+def conclude(session: Session, cut_short: str | None, resumable: bool = True) -> ExitStatus:
     from harness.comparison.compare import compare
     from harness.comparison.history.digest import leave_digest
     from harness.report.summary import print_summary
@@ -124,7 +124,7 @@ def conclude(session: Session, cut_short: str | None) -> ExitStatus:
     between_stacks = (comparison.exit_status, comparison.summary) if comparison.pairs else None
     verdict = verdict_of(run.manifest, run.attempts, cut_short, between_stacks)
     verdict, report = session.finish(run, verdict)
-    if verdict.counts[Status.INCOMPLETE]:
+    if resumable and verdict.counts[Status.INCOMPLETE]:
         retype = secrets_to_retype(Request.from_json(run.manifest.request))
         report += f"\nfinish it: {_resuming(retype, session.destination.name)}"
     print_summary(run, session.directory.path, comparison, verdict, report, session.display)
