@@ -104,11 +104,24 @@ def _judge(case: CaseEvidence) -> Diagnosis:
     if mismatches:
         return _blame_mismatches(case, mismatches, ranks, own)
     if own:
-        return blame_faults(own, len(ranks))
+        return _with_skippers(blame_faults(own, len(ranks)), case.ranks)
     crashed = [launcher for launcher in failed_launchers if (launcher.exit_code or 0) < 0]
     if crashed or (failed_launchers and not victims):
         return blame_launcher((crashed or failed_launchers)[0])
     return _judge_waiting(case, waits, ranks, victims)
+
+
+def _with_skippers(diagnosis: Diagnosis, ranks: Sequence[RankEvidence]) -> Diagnosis:
+    """gloo aborts at a mismatch with one of DDP's calls, before Flight Recorder is copied."""
+    apart = [rank for rank in ranks if not stalls.in_backward(rank)]
+    calling = all("/torch/distributed/" in rank.stack for rank in apart)
+    if diagnosis.cause != Cause.COLLECTIVE_MISMATCH or not calling:
+        return diagnosis
+    if not 0 < 2 * len(apart) < len(ranks):
+        return diagnosis
+    note = f"{wording.located(apart)} called a collective while the others were in a backward"
+    culprits = [rank.rank for rank in apart]
+    return replace(diagnosis, culprits=culprits, details=[note, *diagnosis.details])
 
 
 def _judge_finished(

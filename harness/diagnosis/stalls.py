@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -60,9 +61,7 @@ def cut_short(case: CaseEvidence, waits: Sequence[Wait]) -> Diagnosis:
     """Someone ended the job, perhaps because it had stopped. A moment's waits convict nobody."""
     details = wording.whereabouts(case.ranks)
     if roots := sorted(roots_of(waits)):
-        details.insert(
-            0, f"at that moment, {_never_entered(waits, roots)}".replace("never", "had not")
-        )
+        details.insert(0, f"at that moment, others waited for {wording.ranks_named(roots)}")
     return Diagnosis(status=Status.INCOMPLETE, message="stopped before its end", details=details)
 
 
@@ -180,7 +179,7 @@ def _blame_transport(
 
 
 def _blame_deadlock(cycle: Sequence[Wait], ranks: dict[int, RankEvidence]) -> Diagnosis:
-    culprits = deadlock_minority(cycle)
+    culprits = deadlock_minority(cycle) or _missing_from_backward(cycle, ranks)
     distinct = {frozenset(wait.missing): wait for wait in sorted(cycle, key=_ours_last)}
     lines = [
         f"{wording.ranks_named(wait.waiting)} {_wait(wait.waiting)} in {_named(wait)} "
@@ -193,6 +192,30 @@ def _blame_deadlock(cycle: Sequence[Wait], ranks: dict[int, RankEvidence]) -> Di
     diagnosis = _hang(Cause.COLLECTIVE_MISMATCH, held[0].phase, culprits, message, held)
     doubt = [] if culprits else ["the evidence doesn't say which of them has the order wrong"]
     return replace(diagnosis, details=[*doubt, *diagnosis.details])
+
+
+def _missing_from_backward(cycle: Sequence[Wait], ranks: dict[int, RankEvidence]) -> list[int]:
+    """Where the other ranks sit with one side in a backward, the other side skipped it.
+
+    Anywhere else their company decides nothing: a rank that skips a small group's collective is
+    the one that catches up with them.
+    """
+    waits: dict[frozenset[int], list[Wait]] = defaultdict(list)
+    for wait in cycle:
+        waits[frozenset(wait.missing)].append(wait)
+    waiting = {side: {rank for wait in own for rank in wait.waiting} for side, own in waits.items()}
+    sides = sorted(waits, key=lambda side: -len(waiting[side]))
+    if len(sides) != 2 or len(waiting[sides[0]]) == len(waiting[sides[1]]):
+        return []
+    operations = [wait.operation for wait in waits[sides[0]]]
+    # On a GPU the ranks have left the backward. DDP's calls, from C++, show no reduce op.
+    by_ddp = all(op.name == "all_reduce" and op.dtype and not op.detail for op in operations)
+    skipped = by_ddp or all(in_backward(ranks[rank]) for rank in waiting[sides[0]])
+    return sorted(sides[0]) if skipped else []
+
+
+def in_backward(evidence: RankEvidence) -> bool:
+    return "/torch/autograd/" in evidence.stack
 
 
 def _blame_idlers(case: CaseEvidence) -> Diagnosis:

@@ -76,11 +76,6 @@ class _Process:
             if (journal := self.journal) and journal.phase == Phase.IMPORT and self._alone:
                 journal.enter(Phase.RUN)
 
-        # Only an older torch takes the older name without a warning.
-        release = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
-        if release < (2, 8) and "TORCH_FR_BUFFER_SIZE" in os.environ:
-            size = os.environ["TORCH_FR_BUFFER_SIZE"]
-            os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", size)
         follow_groups(self._joining)
         _observe(sys.modules["torch"].optim.Optimizer, "__init__", before=optimizing)
 

@@ -53,6 +53,7 @@ def run_script(spec: dict[str, Any], arguments: Sequence[str], journal: Journal)
 
 
 def follow_job(journal: Journal, spec: dict[str, Any]) -> None:
+    after_import("torch", _name_flight_buffer)
     after_import("torch", lambda: _report_loaded(journal))
     hooks.install(journal.directory, from_json(Hooks, spec["hooks"]))
 
@@ -60,6 +61,16 @@ def follow_job(journal: Journal, spec: dict[str, Any]) -> None:
 def leave(journal: Journal) -> None:
     _report_loaded(journal)
     journal.enter(Phase.TEARDOWN)
+
+
+def _name_flight_buffer() -> None:
+    """An older torch knows only the older name, and a newer one warns of it in the job's output."""
+    older = "TORCH_NCCL_TRACE_BUFFER_SIZE"
+    if size := os.environ.get("TORCH_FR_BUFFER_SIZE"):
+        if re.match(r"2\.[0-7]\.", str(getattr(sys.modules["torch"], "__version__", ""))):
+            os.environ.setdefault(older, size)
+        elif os.environ.get(older) == size:
+            del os.environ[older]
 
 
 def _report_loaded(journal: Journal) -> None:

@@ -42,6 +42,7 @@ WATCHDOG_LOG = (
 )
 TRACEBACK = 'Traceback (most recent call last):\n  File "x.py", line 1\nValueError: bad option'
 BACKWARD = "site-packages/torch/autograd/graph.py:9 in backward\ntrain.py:1 in step"
+SIZE_LOG = "[enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 44 vs 4"
 OLD_NCCL = {"nccl": "2.26.2", "torch": "2.7.0"}
 
 
@@ -250,4 +251,13 @@ SCENARIOS = {
     "an earlier handler is over": stalled(*around(rank(1, done(group="self"), done(2, group="self", handling=KEY_ERROR), done(3, group="self")), WAITING)),
     "reduce from C++ meets one from Python": ran(left(0, done(1, "reduce", detail="SUM root 0")), left(1, done(1, "reduce", detail="root 0"))),
     "skip beside the transport": stalled(skipping(0), rank(1, op(group="tp")), rank(2, op(group="tp"))),
+    "skips a backward, and sends": stalled(*around(rank(1, op(1, "send", peer=0)), op(source=FLIGHT), stack=BACKWARD)),
+    "skips a backward on a GPU": stalled(*around(rank(1, op(group="tp", dtype="float32", detail="SUM")), op(dtype="float32"))),
+    "alone in a backward": stalled(*around(rank(1, op(group="tp", source=FLIGHT, dtype="Float"), stack=BACKWARD), op(dtype="float32", detail="SUM"))),
+    "skips a backward, and gloo aborts": ran(*around(rank(1, op(), exit_code=-6, log=SIZE_LOG, stack="lib/torch/distributed/c10d.py:1 in all_reduce"), error=LOST, exit_code=1, stack=BACKWARD)),
+    "cancelled": ran(*around(rank(1), WAITING), ending="cancel"),
+    "cancelled after an error": ran(*around(raising(1, KEY_ERROR), WAITING), ending="cancel"),
+    "stale lock": stalled(*around(rank(1, lock="/cache/op/lock"), WAITING)),
+    "stale lock, for all": stalled(*each(rank, lock="/cache/op/lock")),
+    "lock of a rank that builds": stalled(*around(rank(1, stack="torch/utils/cpp_extension.py:1 in build"), lock="/cache/op/lock")),
 }  # fmt: skip
