@@ -1,4 +1,4 @@
-"""pytorch#196996: with reduction deferred, FSDP2 raises if only the last microbatch uses a weight."""
+"""pytorch#196996: with sync deferred, FSDP2 raises if only the last microbatch uses a weight."""
 
 from common import WORLD, nn, run, torch
 from torch.distributed.device_mesh import init_device_mesh
