@@ -134,7 +134,8 @@ class Found:
         rounds: list[dict[int, FoundRank]] = [{}]
         ended = -math.inf
         for rank in _without_bystanders(started):
-            if rounds[-1] and (rank.rank in rounds[-1] or (ended < rank.began and rank.joined)):
+            grouped = rank.joined or any(other.joined for other in rounds[-1].values())
+            if rounds[-1] and (rank.rank in rounds[-1] or (grouped and ended < rank.began)):
                 rounds, ended = [*rounds, {}], -math.inf
             rounds[-1][rank.rank] = rank
             ended = max(ended, rank.process.get("time", math.inf))
@@ -151,7 +152,12 @@ def _fatal(rank: FoundRank) -> bool:
 
 
 def _without_bystanders(ranks: list[FoundRank]) -> list[FoundRank]:
-    """A process that joined no group is no rank if another then ran in its place, or below it."""
+    """A process that joined no group is no rank if another then ran in its place, or below it.
+
+    Nor is one that only imported torch, in a job that has real ranks.
+    """
+    if any(rank.joined for rank in ranks):
+        ranks = [r for r in ranks if r.joined or r.steps or r.last("started").get("launched")]
     kept: list[FoundRank] = []
     numbers, parents = set(), set()
     for rank in reversed(ranks):

@@ -1,8 +1,9 @@
 """Runs at the start of every Python under a command, and finds out which of them are ranks.
 
-A process becomes one when a launcher or `mp.spawn` starts it as one, when it makes a process
-group, or when it makes an optimizer. It then takes a folder in the command's directory. No keeper
-stands between it and its parent, so a parent that is a Python records its signals and its exit.
+A process becomes one when a launcher or `mp.spawn` starts it as one, or when it makes a process
+group. One that only imports torch may be, and the node decides. Each takes a folder in the
+command's directory. No keeper stands between it and its parent, so a parent that is a Python
+records its signals and its exit.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import atexit
 import contextlib
 import functools
 import os
+import re
 import signal
 import sys
 import time
@@ -25,13 +27,18 @@ from harness.rank.journal import LOG_FILE, PROCESS_FILE, Journal, replace_json
 DIRECTORY_VARIABLE = "RANKCHECK_COMMAND"
 #: `launched_as` where the command starts. Kubernetes gives the launcher itself a RANK.
 GIVEN_VARIABLE = "RANKCHECK_GIVEN_RANK"
-#: The pid of the nearest ancestor that is a rank.
-_ABOVE_VARIABLE = "RANKCHECK_RANK_PID"
+#: The pids of the nearest ancestor that has a folder, and of the nearest that is surely a rank.
+_ABOVE_VARIABLE, _SURE_VARIABLE = "RANKCHECK_ABOVE", "RANKCHECK_RANK_PID"
 RANKS_FOLDER = "ranks"
 SIGNALLED_FILE = "signalled"
 STATUS_FILE = "status"  # Its last byte is the exit status, which a shell would keep to itself.
 
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 _ENDING = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_LAUNCHER = re.compile(
+    r"(?:.*/)?(?:torchrun|accelerate|deepspeed|ds)|torch\.distributed\..*|"
+    r"(?:accelerate\.commands|deepspeed\.launcher)\..*"
+)
 
 
 def launched_as(environment: Any = os.environ) -> str:
@@ -64,20 +71,23 @@ class _Process:
 
     def claim_if_first(self, rank: int, launched: bool) -> None:
         """What a rank starts is its helper, unless that makes a process group."""
-        if os.environ.get(_ABOVE_VARIABLE) in (None, str(os.getpid())) and not self.journal:
+        above = os.environ.get(_SURE_VARIABLE if launched else _ABOVE_VARIABLE)
+        if above in (None, str(os.getpid())) and not self.journal:
             self._claim(rank, launched)
 
     def follow_torch(self) -> None:
         from harness.rank.script import follow_groups
 
         def optimizing(*_: object) -> None:
-            rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0
-            self.claim_if_first(int(rank), launched=False)
             if (journal := self.journal) and journal.phase == Phase.IMPORT and self._alone:
                 journal.enter(Phase.RUN)
 
         follow_groups(self._joining)
         _observe(sys.modules["torch"].optim.Optimizer, "__init__", before=optimizing)
+        program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
+        if not _LAUNCHER.fullmatch(program):
+            numbers = (os.environ.get(name) for name in _RANK_VARIABLES)
+            self.claim_if_first(int(next(filter(None, numbers), 0)), launched=False)
 
     def follow_multiprocessing(self) -> None:
         base = sys.modules["multiprocessing.process"].BaseProcess
@@ -109,7 +119,7 @@ class _Process:
 
     def signalling(self, pid: int, number: int, *_: object) -> None:
         """A launcher's kill is not the fault. It may be of a shell, with the rank below it."""
-        if number in _ENDING and pid not in (0, os.getpid()) and not self.journal:
+        if number in _ENDING and pid not in (0, os.getpid()) and (self._alone or not self.journal):
             for folder in self._ranks.iterdir():
                 with contextlib.suppress(OSError, ValueError):
                     rank = int(folder.name)
@@ -121,6 +131,8 @@ class _Process:
         # A group of a rank's helper, such as a checkpoint writer's, is not the job's.
         if not self.journal and DIRECTORY_VARIABLE in os.environ:
             self._claim(rank, launched=True)
+        if self.journal:
+            os.environ[_SURE_VARIABLE], self._alone = str(os.getpid()), False
         os.environ.pop(DIRECTORY_VARIABLE, None)
         return self.journal
 
@@ -131,7 +143,7 @@ class _Process:
         from harness.rank.tee import tee
 
         pid, above = os.getpid(), os.environ.get(_ABOVE_VARIABLE)
-        os.environ[_ABOVE_VARIABLE] = str(pid)
+        os.environ.update(dict.fromkeys([_ABOVE_VARIABLE, *[_SURE_VARIABLE] * launched], str(pid)))
         spec, directory = read_spec(self._ranks.parent), self._ranks / str(pid)
         directory.mkdir(exist_ok=True)  # It may have claimed it before an exec.
         journal = Journal(directory, quiet=True)
@@ -145,7 +157,12 @@ class _Process:
         used, allowed = (int(number or 0) for number in restarts)
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         begin(
-            journal, spec, above=above and int(above), restartable=used < allowed, visible=visible
+            journal,
+            spec,
+            above=above and int(above),
+            restartable=used < allowed,
+            visible=visible,
+            launched=launched,
         )
         if used:
             journal.write("label", text=f"restart {used}")

@@ -265,6 +265,7 @@ def command_for(saved: Saved, grid: Grid, variant: Variant, every_host: int) -> 
     if len(variant.hosts) < every_host:
         cluster = replace(cluster, hosts=list(variant.hosts))
     script = request.script and (request.script if os.path.isfile(request.script) else case.file)
+    script = script or request.script  # A module or a command has no file.
     request = replace(request, parameters=parameters, cluster=cluster, script=script)
     words = shlex.split(rerun_command(request, case, variant.stack.name))
     if saved.change and "--stack" in words:

@@ -138,9 +138,11 @@ class Remedy:
 
 
 def script_points(script: Case) -> Point:
-    """A script can be started at any size."""
+    """A script can be started at any size. A launch line chooses its own."""
 
-    def point(ranks: int, nodes: int | None, params: dict[str, Any]) -> Case:
+    def point(ranks: int, nodes: int | None, params: dict[str, Any]) -> Case | None:
+        if script.start == "command":
+            return script if ranks == script.ranks and nodes in (None, script.nodes) else None
         name = case_id(script.suite, placement(ranks, nodes))
         return replace(script, id=name, ranks=ranks, nodes=nodes)
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import io
 import math
+import shlex
 import shutil
+import sys
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, replace
@@ -29,7 +31,7 @@ from harness.model.vocabulary import Backend, Ending, Failure, Status
 from harness.plan.jobs import command_case
 from harness.plan.manifest import manifest_of
 from harness.plan.planner import Plan
-from harness.plan.request import Request, rerun_command
+from harness.plan.request import Request, program
 from harness.redact import Redactor
 from harness.results import store
 from harness.results.recording import attempt_of, files_of, stacks_of
@@ -182,7 +184,7 @@ class Judge:
             folder = directory.add_evidence(case.id, stack, number, dict(files_of(launch)))
             for row in stacks_of(launch):
                 directory.add_stack(row)
-            rerun = rerun_command(self._request, case, stack)
+            rerun = shlex.join([*program(), *sys.argv[1:]])
             attempt = attempt_of(launch, diagnosis, number=number, folder=folder, rerun=rerun)
             with contextlib.suppress(Exception):
                 attempt = with_bugs(attempt, launch)

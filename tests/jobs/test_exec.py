@@ -9,6 +9,7 @@ import harness
 from tests.support.cli import Started, eventually, leftovers, rankcheck
 
 pytestmark = pytest.mark.slow
+BYSTANDER = "import time, torch; time.sleep(999)"
 TORCHRUN = "torchrun", "--nproc-per-node", 2
 
 
@@ -42,6 +43,12 @@ def test_a_shell_script_is_live_and_a_cancel_keeps_logs_and_stacks(project):
     [
         ("--", *TORCHRUN, "-m", "train"),
         ("--", "python", "train.py", "spawn"),
+        (
+            "--",
+            "sh",
+            "-c",
+            f"python -c '{BYSTANDER}' & python train.py spawn; python -c 'import torch'",
+        ),
         ("--nproc_per_node=2", "--standalone", "-m", "train"),
         ("--nproc_per_node=2", "--tee", 3, "train.py"),
         ("--", *TORCHRUN, "--no-python", "sh", "-c", "python -c 'import apex'; python train.py"),

@@ -7,7 +7,7 @@ import pytest
 
 import harness
 from harness.node.command import filled_in, place_variables
-from tests.support.fake_nodes import FakeCluster
+from tests.support.fake_nodes import FakeCluster, raises
 
 
 def ordered(line, **cluster):
@@ -78,6 +78,14 @@ def test_a_job_has_no_time_limit_unless_it_is_given_one(project):
     assert ordered("train.py")[0].timeout == float("inf")
     (project / "run").rename("first")
     assert ordered("--timeout 5 -- sh run.sh")[0].timeout == 5
+
+
+def test_triage_repeats_a_launch_line_as_it_was_typed(project):
+    fake = FakeCluster(raises)
+    assert fake.rankcheck("exec", "--out", "run", "--", "sh", "run.sh", "a").status == 1
+    finished = fake.rankcheck("triage", "run")
+    assert "-- sh run.sh a" in finished.output
+    assert {order.case.id for order in fake.orders} == {"run[nodes=1]"}
 
 
 def test_each_node_is_told_its_place(project):

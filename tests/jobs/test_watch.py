@@ -74,8 +74,9 @@ def test_bad_input_starts_nothing(project, words, said, capsys):
 
 
 @pytest.mark.thorough
-def test_kill_ends_every_node_and_the_hang_stands(project):
-    both = watchers(project, "hold", options=("--stall", 3, "--kill"))
+@pytest.mark.parametrize("planted", ["hold", "early"])
+def test_kill_ends_every_node_and_the_hang_stands(project, planted):
+    both = watchers(project, planted, options=("--stall", 3, "--kill"))
     assert 0 not in [one.wait().status for one in both]
     assert (standing(project).failure, standing(project).culprits) == ("hang", [1])
     assert [leftovers(one.mark) for one in both] == [[], []]

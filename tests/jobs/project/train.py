@@ -33,6 +33,8 @@ def train(rank):
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if cuda else torch.device("cpu")
     if cuda:
         torch.cuda.set_device(device)
+    if rank == 1 and "early" in PLANTED:
+        hold(rank)
     place = {"rank": rank, "world_size": 2} if "spawn" in PLANTED else {}
     dist.init_process_group("nccl" if cuda else "gloo", **place)
     torch.manual_seed(0)
