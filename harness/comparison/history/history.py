@@ -37,10 +37,9 @@ from harness.comparison.history.shifts import (
 from harness.comparison.measures import Kind, Measure
 from harness.comparison.statistics import FEWEST_LAUNCHES
 from harness.errors import unknown
-from harness.model.records import Attempt
-from harness.model.vocabulary import Backend, CaseStatus, ChangeVerdict, ExitStatus, Status
+from harness.model.vocabulary import Backend, CaseStatus, ChangeVerdict, ExitStatus
 from harness.results import store
-from harness.results.policy import known_failure
+from harness.results.policy import is_tolerated, known_failure
 from harness.selection import compile_selection, matches
 from harness.text import plural
 
@@ -284,7 +283,10 @@ class History:
                 if earlier < 0 or status == CaseStatus.PASSED:
                     continue
             standing = current and status != CaseStatus.PASSED and index == found[-1][0]
-            accepted = (self._known(stack, case) or self._accepted(case, run)) if standing else None
+            accepted = None
+            if standing:
+                night = self.nights[runs[failed > 0][-1]]
+                accepted = self._accepted(case, run) or self._known(stack, case, night, index > 0)
             turn = Turn(case, stack, _TURNED[status], self.nights[run].name)
             differences = self._between(stack, earlier, run)
             turns.append(
@@ -337,11 +339,16 @@ class History:
                 return f"--accept {item.typed}"
         return None
 
-    def _known(self, stack: str, case: str) -> str | None:
-        suite, backend = self.latest.planned[case], self.latest.conditions.backend
-        attempt = Attempt(case, suite, self.latest.stacks[stack], 1, 0, 0, backend, Status.FAILED)
-        entry = known_failure(self.policy, attempt)
-        return entry and f"known failure: {entry.reason}"
+    def _known(self, stack: str, case: str, night: Night, once_passed: bool) -> str | None:
+        """Why the case's failures in that run are excused, by the latest run's rules."""
+        own = self.latest.stacks[stack]
+        failures = [replace(row, stack=own) for row in night.failures[night.stacks[stack], case]]
+        entries = [known_failure(self.policy, row) for row in failures]
+        if entries[0] and all(entries):
+            return f"known failure: {entries[0].reason}"
+        if all(is_tolerated(self.policy, row, once_passed) for row in failures):
+            return f"known bug: {', '.join(failures[0].bugs)}"
+        return None
 
     def _doubts(self) -> Iterator[str]:
         latest = self.latest

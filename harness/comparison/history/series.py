@@ -20,8 +20,8 @@ from harness.comparison.history.segments import Floats
 from harness.comparison.measures import SETUP, Measure, is_derived
 from harness.comparison.sides import Pair, Side
 from harness.errors import UsageError
-from harness.model.records import StackOnNode
-from harness.model.vocabulary import Backend, Word
+from harness.model.records import Attempt, StackOnNode
+from harness.model.vocabulary import Backend, Status, Word
 from harness.results import store
 from harness.results.folders import Found, find_runs
 from harness.results.tables import Run
@@ -75,6 +75,15 @@ class Night:
     def planned(self) -> dict[str, str]:
         """The suite of each case."""
         return {case["id"]: case["suite"] for case in self.found.manifest.cases}
+
+    @cached_property
+    def failures(self) -> dict[tuple[str, str], list[Attempt]]:
+        """By its own name for the stack, and case. This reads the whole run."""
+        found = defaultdict(list)
+        for attempt in store.read_attempts(self.found.path):
+            if attempt.status == Status.FAILED:
+                found[attempt.stack, attempt.case].append(attempt)
+        return found
 
     def differences_from(self, earlier: Night, stack: str) -> list[Difference]:
         """Those that `compare` gives, then other nodes and other neighbours."""

@@ -13,12 +13,14 @@ import harness
 from harness.cli.app import app
 from harness.comparison.history import digest
 from harness.comparison.history.history import History
+from harness.diagnosis.known_bugs import known_bugs
 from harness.errors import UsageError
 from harness.model.records import KnownFailure, Metric, Policy
 from tests.support.made_up_histories import started, write_night
 from tests.support.made_up_runs import attempt, noisy, timed
 
 CASE, OTHER = "a[n=1]", "b[n=1]"
+UNFIXED = next(name for name, bug in known_bugs().items() if not bug.fixed)
 STEP = [1.0] * 8 + [1.3] * 5
 
 
@@ -195,6 +197,22 @@ def test_a_known_or_accepted_failure_does_not_fail(tmp_path):
     assert (turn.standing, turn.accepted) == (True, "known failure: upstream")
     folder = outcomes_of(tmp_path / "new", "p p f f")
     assert [History([folder], accept=[f"night-{n}"]).exit_status for n in (1, 2)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "policy", "fails"),
+    [
+        ("skipped", Policy(), False),
+        ("skipped", Policy(strict=True), True),
+        ("passed", Policy(), True),
+        ("passed", Policy(known_failures=[KnownFailure("n=1", "upstream", bug=UNFIXED)]), False),
+        ("passed", Policy(known_failures=[KnownFailure("n=1", "upstream", bug="other")]), True),
+    ],
+)
+def test_a_known_bug_is_excused_as_in_a_comparison(tmp_path, earlier, policy, fails):
+    write_night(tmp_path, 0, [attempt(CASE, "s", earlier)])
+    write_night(tmp_path, 1, [attempt(CASE, "s", "failed", bugs=[UNFIXED])], policy=policy)
+    assert turns(History([tmp_path])) == [("new-failure", "night-1", fails)]
 
 
 @pytest.mark.parametrize("unlike", [{"profile": "bench"}, {"backend": "nccl"}])
