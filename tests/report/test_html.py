@@ -1,13 +1,16 @@
-"""The report in a real browser."""
+"""The report and the page of trends in a real browser."""
 
 import json
 import shutil
 
 import pytest
 
+from harness.comparison.history.history import History
 from harness.model.records import Metric, RankResult
-from harness.report.files import write_reports
-from tests.support.made_up_runs import attempt, write_run
+from harness.report.files import write_reports, write_whole
+from harness.report.trends import render_trends
+from tests.support.made_up_histories import write_night
+from tests.support.made_up_runs import attempt, noisy, timed, write_run
 
 pytestmark = pytest.mark.slow
 
@@ -25,12 +28,11 @@ def browser():
 
 
 @pytest.fixture
-def open_report(browser, tmp_path):
-    """Opens a run's report, and checks afterwards that it fetched nothing and raised nothing."""
+def open_page(browser):
+    """Opens a file, and checks afterwards that it fetched nothing and raised nothing."""
     pages, surprises = [], []
 
-    def open_report(run, **options):
-        [path] = write_reports(run, ["html"], tmp_path / "report")
+    def open_page(path, **options):
         page = browser.new_page(**options)
         page.on(
             "request", lambda request: request.url == path.as_uri() or surprises.append(request)
@@ -41,10 +43,18 @@ def open_report(browser, tmp_path):
         pages.append(page)
         return page
 
-    yield open_report
+    yield open_page
     for page in pages:
         page.close()
     assert surprises == []
+
+
+@pytest.fixture
+def open_report(open_page, tmp_path):
+    def open_report(run, **options):
+        return open_page(*write_reports(run, ["html"], tmp_path / "report"), **options)
+
+    return open_report
 
 
 def visible_cases(page):
@@ -142,3 +152,30 @@ def test_the_heat_map(open_report, tmp_path):
     suspect = open_report(run).locator(".heat tr").last
     assert suspect.locator(".bad").inner_text() == "c"
     assert suspect.locator("td").all_inner_texts() == ["10", "fail", ""]
+
+
+def test_the_trends_lead_from_a_change_to_its_chart(open_page, tmp_path, hostile):
+    for night in range(20):
+        attempts = timed("a[n=1]", "s", noisy(0.2 if night < 15 else 0.3, 1, night))
+        attempts += timed(f"b[n={hostile}]", "s", noisy(1, 1, night))
+        packages = {"tokenizers": "0.21" if night < 15 else hostile}
+        write_night(tmp_path, night, attempts, node={"packages": packages}, name=f"<i>{night}'")
+    path = write_whole(tmp_path / "history.html", render_trends(History([tmp_path])))
+    page = open_page(path, bypass_csp=True, viewport={"width": 1100, "height": 900})
+    assert page.inner_text("body").startswith("FAILED\n\n1 case slower in <i>19'")
+    assert "tokenizers: 0.21 to " in page.inner_text(".differences")
+    assert (page.evaluate("window.owned"), page.locator("img, i").count()) == (None, 0)
+
+    page.get_by_role("link", name="a[n=1]").click()
+    chart = page.locator(":target svg")
+    box = chart.bounding_box()
+    turn = chart.locator(".turn").bounding_box()
+    assert (turn["x"] + turn["width"] / 2 - box["x"]) / box["width"] == pytest.approx(
+        15.5 / 20, 0.01
+    )
+    chart.hover(position={"x": box["width"] - 2, "y": 10})
+    assert page.inner_text("#pointer") == f"<i>19': {noisy(300, 1, 19)[0]:.0f} ms"
+    page.check("#notable")
+    assert page.inner_text("#count") == "1 of 2 trends"
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
