@@ -106,7 +106,8 @@ def subgroups(rank: Rank, members: str) -> None:
     dtypes = ["float32", "bfloat16"]
     for forms in (ALL_REDUCE, REDUCE_SCATTER, REDUCE):
         check(rank, forms, dtypes, ["sum"], group)
-    for forms in (ALL_GATHER, BROADCAST, ALL_TO_ALL, *([SEND_RECV] if len(mine) > 1 else [])):
+    rooted = BROADCAST | GATHER | SCATTER
+    for forms in (ALL_GATHER, rooted, ALL_TO_ALL, *([SEND_RECV] if len(mine) > 1 else [])):
         check(rank, forms, dtypes, [None], group)
     zeros = torch.zeros(2**18, device=rank.device)
     rank.measure("all_reduce", lambda: dist.all_reduce(zeros, group=group))
@@ -198,6 +199,39 @@ def unusual_values(rank: Rank) -> None:
                 work.wait()
             expected = [[n * rank.world_size + sum(everyone)] for n in range(6)]
             expect_equal("it", [data.unique().tolist() for data in buffers], expected)
+
+
+@suite(ranks=[2, 3, "all"])
+@suite.options(**UNTIMED)
+def differentiable(rank: Rank) -> None:
+    """The collectives that autograd can go through send each gradient back to its source."""
+    from torch.distributed.nn import functional as through
+
+    me, size, root = rank.index, rank.world_size, rank.world_size - 1
+    # Each has the call on one rank's input, and what a rank gets from everyone's inputs.
+    calls: dict[str, tuple[Any, Any]] = {
+        "all_reduce": (through.all_reduce, lambda xs, at: xs.sum(0)),
+        "broadcast": (lambda x: through.broadcast(x, root), lambda xs, at: xs[root]),
+        "all_gather": (lambda x: torch.stack(through.all_gather(x)), lambda xs, at: xs),
+        "all_to_all": (
+            lambda x: through.all_to_all_single(torch.empty_like(x), x),
+            lambda xs, at: xs[:, at],
+        ),
+    }
+    with Variations(rank) as variations:
+        for name, (call, result) in calls.items():
+            inputs = torch.arange(3.0 * size**2, device=rank.device).view(size, size, 3)
+            inputs.requires_grad_()
+            results = [result(inputs, at) for at in range(size)]
+            weights = [own.detach() + at for at, own in enumerate(results)]
+            (gradients,) = torch.autograd.grad(results, inputs, weights)
+            with variations.attempt(f"differentiable {name}"):
+                mine = inputs[me].detach().clone().requires_grad_()
+                output = call(mine * 1)
+                actual = output.tolist()
+                output.backward(weights[me])
+                expect_equal("the result", actual, results[me].tolist())
+                expect_equal("the gradient", mine.grad.tolist(), gradients[me].tolist())
 
 
 @suite(ranks=[2, 3, "all"])

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import io
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from harness import Rank, WrongResult, suite
 from harness.training import Comparison, require_torch, whole
 from harness.training.operators import FAMILIES
 from harness.training.placements import DTENSOR, OperatorCheck, local_part, spell
+from harness.training.updates import expect_equal
 from harness.training.variations import Variations
 
 COMMON = [name for name in FAMILIES if name not in ("cumulative", "distances", "assignment")]
@@ -62,6 +64,25 @@ def redistribute(rank: Rank, mesh: str, shards: str) -> None:
     partial = getattr(dt, "Partial", None) or dt.placement_types._Partial
     check("from partial sums", dt.DTensor.from_local(addend, devices, [partial()] * devices.ndim))
     rank.measure("full_tensor", lambda: whole(tensor))
+
+
+@suite(ranks=[2, 3, 4], shards=["even", "uneven", "empty"])
+@suite.options(quick={"ranks": [2]}, bench={"ranks": []})
+def redistribute_backward(rank: Rank, shards: str) -> None:
+    """A gradient comes back through any redistribution to the shard that it belongs to."""
+    dt: Any = importlib.import_module(DTENSOR)
+    devices, size = make_mesh(rank, "2d" if rank.world_size == 4 else "1d"), rank.world_size
+    shape = {"even": (size, 2 * size), "uneven": (2 * size - 1, 3 * size - 1), "empty": (1, size)}
+    full = torch.arange(1.0, math.prod(shape[shards]) + 1, device=rank.device).view(shape[shards])
+    choices = [dt.Replicate(), dt.Shard(0), dt.Shard(1)]
+    layouts = list(itertools.product(choices, repeat=devices.ndim))
+    with Variations(rank) as variations:
+        for source, target in itertools.product(layouts, repeat=2):
+            with variations.attempt("redistribute", f"{spell(source)} to {spell(target)}"):
+                tensor = dt.distribute_tensor(full, devices, source).requires_grad_()
+                moved = tensor.redistribute(devices, target)
+                (moved.full_tensor() * full).sum().backward()
+                expect_equal("the gradient", tensor.grad.full_tensor().tolist(), full.tolist())
 
 
 @suite(

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from harness import Rank, suite
 from harness.training import check_close, share_files
 from harness.training.accelerate_state import new_accelerator, own_accelerate_state
+from harness.training.engines import own_deepspeed_groups
 from harness.training.epochs import Epoch, check_order, check_resumed, check_samples
 from harness.training.language_models import (
     IGNORED,
@@ -164,6 +165,20 @@ def trainer(rank: Rank, model: str, accumulation: int, clip: bool) -> None:
     check_training(
         rank, model, samples, gradient_accumulation_steps=accumulation, max_grad_norm=CLIP * clip
     )
+
+
+@suite(ranks=RANKS, model=["llama", "custom"], stage=[1, 2], needs=[*NEEDS, "deepspeed"])
+@suite.options(quick={"ranks": []}, bench=NO_BENCH)
+@own_accelerate_state()
+def trainer_deepspeed(rank: Rank, model: str, stage: int) -> None:
+    """With ZeRO beneath it, a step's loss is still divided just once by its microbatches."""
+    automatic = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"
+    config = {"zero_optimization": {"stage": stage}} | dict.fromkeys(automatic, "auto")
+    samples = new_samples(model, 9 * BATCH * rank.world_size, rank.seed)
+    options: dict[str, Any] = {"gradient_accumulation_steps": 3, "max_grad_norm": 0.0}
+    with own_deepspeed_groups(rank):
+        # Trainer leaves DeepSpeed out if it is told to use the CPU.
+        check_training(rank, model, samples, deepspeed=config, use_cpu=False, **options)
 
 
 def summed_loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: int) -> torch.Tensor:

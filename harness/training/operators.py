@@ -91,6 +91,17 @@ FAMILIES: dict[str, dict[str, Operator]] = {
         "cumsum of the last dimension": ("ab", lambda x: x.cumsum(-1)),
         "prod": ("ab", lambda x: x.prod(0)),
     },
+    # A reduction's result is still partial when the next operator meets it.
+    "chains": {
+        "sum, plus a number": ("ab", lambda x: x.sum() + 1.5),
+        "mean, squared": ("ab", lambda x: x.mean(0) ** 2),
+        "norm, plus a number": ("ab", lambda x: torch.linalg.vector_norm(x) + 1.5),
+        "norm, negated": ("ab", lambda x: torch.linalg.vector_norm(x) * -2),
+        "sum of norms": ("ab", lambda x: torch.linalg.vector_norm(x, dim=0).sum()),
+        "max, minus min": ("ab", lambda x: x.max() - x.min()),
+        "max of sums": ("ab", lambda x: x.sum(0).max()),
+        "mm, then relu": ("ab bc", lambda x, y: (x @ y).relu()),
+    },
     "distances": {
         "infinity norm": ("ab", lambda x: torch.linalg.vector_norm(x, torch.inf)),
         "mse_loss": ("ab ab", F.mse_loss),

@@ -36,6 +36,10 @@ def test_one_rank_passes_and_says_what_it_loaded(run_on_nccl):
         "fsdp",
         "pipeline",
         "checkpoint",
+        "data",
+        "trainer",
+        "moe",
+        "ulysses",
     ],
 )
 def test_two_ranks_pass(run_on_nccl, suite):

@@ -18,10 +18,10 @@ def test_every_collective_passes_on_an_odd_number_of_ranks_and_is_timed(tmp_path
     finished, results = run(tmp_path, "--ranks", 3)
     assert finished.status == 0, finished.output
     cases, metrics = results.cases, results.metrics
-    assert {case.partition("[")[0] for case in cases["case"]} == {*NAMES, "subgroups"}
+    assert {case.partition("[")[0] for case in cases["case"]} > {*NAMES, "subgroups"}
     assert set(cases["status"]) == {"passed"}
     timed = metrics[metrics["name"].isin(["time", "all_reduce"])]
-    assert set(timed["case"]) == set(cases["case"])
+    assert {case.partition("[")[0] for case in timed["case"]} == {*NAMES, "subgroups"}
 
 
 def test_a_sweep_lines_up_with_an_nccl_tests_table(tmp_path):
