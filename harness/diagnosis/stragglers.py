@@ -6,9 +6,10 @@ of time are compared, so the nodes' clocks need not agree.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import median, median_high, median_low
+from statistics import median, median_high, median_low, stdev
 
 from harness.model.learning import Learning, Stage, Timing
 
@@ -16,7 +17,7 @@ _WARM_UP = 2
 _FEWEST_STEPS = 5
 # A straggler is late by all three: seconds, a share of a rank's own work, a share of the step.
 _LEAST_SECONDS, _OF_OWN_WORK, _OF_STEP = 0.004, 0.1, 0.03
-_OF_STEPS = 0.8  # in which it is late by half of that
+_STANDARD_ERRORS = 6
 _STAGES = {
     Stage.DATA: "outside the model, as in loading data",
     Stage.FORWARD: "in forward",
@@ -38,17 +39,17 @@ def lateness(peers: Mapping[int, Learning]) -> dict[int, Lateness]:
     if len(peers) < 2 or len(steps) < _FEWEST_STEPS:
         return {}
     by_step = [[timings[step] for timings in timed.values()] for step in steps]
-    usual = [median_low(map(_work, row)) for row in by_step]
+    works = [sorted(map(_work, row)) for row in by_step]
     waits = [median_high(t.waited for t in row) for row in by_step]
     seconds = median(row[0].seconds for row in by_step)
-    least = max(_LEAST_SECONDS, _OF_OWN_WORK * median(usual), _OF_STEP * seconds)
+    least = max(_LEAST_SECONDS, _OF_OWN_WORK * median(map(median_low, works)), _OF_STEP * seconds)
     found = {}
     for rank, timings in timed.items():
-        late = [_work(timings[step]) - work for step, work in zip(steps, usual, strict=True)]
+        late = [_beyond(_work(timings[step]), row) for step, row in zip(steps, works, strict=True)]
         # It costs the job only as much as the others wait.
         delay = max(min(median(late), median(waits)), 0.0)
         warning = None
-        if delay >= least and sum(by > least / 2 for by in late) >= _OF_STEPS * len(steps):
+        if delay >= least and _steadily(late):
             warning = (
                 f"rank {rank} is a straggler: it comes {delay * 1000:,.0f} ms late to collectives "
                 f"in a step of {seconds * 1000:,.0f} ms, and spends that time {_where(rank, peers)}"
@@ -59,6 +60,19 @@ def lateness(peers: Mapping[int, Learning]) -> dict[int, Lateness]:
 
 def _work(timing: Timing) -> float:
     return sum(timing.own.values())
+
+
+def _beyond(work: float, everyone: list[float]) -> float:
+    """By how much it exceeds the low median of the others. `everyone` is sorted, and includes it."""
+    middle = (len(everyone) - 2) // 2
+    return work - everyone[middle + (work <= everyone[middle])]
+
+
+def _steadily(late: list[float]) -> bool:
+    """Whether it is more than noise. An evaluation or a checkpoint now and then is left out."""
+    cut = max(len(late) // 8, 1)
+    kept = sorted(late)[cut:-cut]
+    return median(kept) >= _STANDARD_ERRORS * stdev(kept) / math.sqrt(len(kept))
 
 
 def _where(rank: int, peers: Mapping[int, Learning]) -> str:

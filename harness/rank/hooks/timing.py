@@ -51,7 +51,7 @@ class Clock:
 
     def enter(self, stage: Stage) -> None:
         if self._detailed and len(self._stages) < _MOST_MARKS:
-            self._stages.append((stage, tensors.mark(self.device), self._queued()))
+            self._stages.append((stage, *self._now()))
 
     def wait_begins(self, *_: object) -> bool | None:
         if not self._detailed or self._waiting or len(self._waits) > _MOST_MARKS:
@@ -60,20 +60,20 @@ class Clock:
         ours = threading.get_ident() == self._thread or self._stages[-1][0] == Stage.BACKWARD
         if not (ours and tensors.ordinary()):
             return None
-        self._waiting = tensors.mark(self.device), self._queued()
+        self._waiting = self._now()
         return True
 
     def wait_ends(self, *_: object) -> None:
         if self._waiting:
             (start, queued), self._waiting = self._waiting, None
-            end = tensors.mark(self.device)
-            self._waits.append((self._stages[-1][0], start, end, self._queued() - queued))
+            end, by_then = self._now()
+            self._waits.append((self._stages[-1][0], start, end, by_then - queued))
 
     def detailed(self) -> bool:
         return self._detailed
 
     def end_step(self, step: int, with_others: bool) -> None:
-        end = Stage.DATA, tensors.mark(self.device), self._queued()
+        end = Stage.DATA, *self._now()
         stages, waits = [*self._stages, end], self._waits
         record = partial(self.record, step, stages, waits if self._detailed else None)
         self._readback.later([], record, [item[2] for item in waits] + [s[1] for s in stages])
@@ -82,9 +82,8 @@ class Clock:
             with contextlib.suppress(OSError):
                 self._schedule = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         self._detailed = with_others and (step < _FIRST_STEPS or step % _THEN_EVERY == 0)
-        start = end[1] if self.device == self._next_device else tensors.mark(self._next_device)
         self.device, self._waits, self._waiting = self._next_device, [], None
-        self._stages = [(Stage.DATA, start, self._queued())]
+        self._stages = [(Stage.DATA, *self._now())]
 
     def record(self, step: int, stages: list, waits: list | None, _values: list[float]) -> None:
         seconds = tensors.between(stages[0][1], stages[-1][1])
@@ -117,6 +116,14 @@ class Clock:
         counts = Counter(dict(self._lines))
         total = counts.pop("", 1)
         return {line: round(count / total, 3) for line, count in counts.most_common(_MOST_LINES)}
+
+    def _now(self) -> tuple[tensors.Mark, float]:
+        """Both of one moment, though the thread may lose its core between the two."""
+        before = self._queued()
+        mark = tensors.mark(self.device)
+        return (
+            (mark, before) if (after := self._queued()) == before else (time.perf_counter(), after)
+        )
 
     def _queued(self) -> float:
         """Seconds spent waiting for a core. Ranks on the CPU take turns, and that is not work."""
