@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import resource
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from zlib import crc32
 
 import torch
 import torch.distributed as dist
@@ -19,13 +16,15 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils.hooks import unserializable_hook
 
-from harness.model.learning import GRAD_NORM, LOSS, PEAK_MEMORY, STEP, Hooks, NonFinite, Role, Stage
+from harness.model.learning import PEAK_MEMORY, STEP, Hooks, NonFinite, Role, Stage
 from harness.rank.hooks import tensors
-from harness.rank.hooks.births import Births, Seen, birth
+from harness.rank.hooks.births import Births
 from harness.rank.hooks.fingerprints import Fingerprinter
 from harness.rank.hooks.guard import Guard
+from harness.rank.hooks.ledger import Ledger, Norm, Step
 from harness.rank.hooks.models import Copies, Held, Models
 from harness.rank.hooks.parameters import Parameters, local
+from harness.rank.hooks.start import Start
 from harness.rank.hooks.tensors import Number
 from harness.rank.hooks.thinning import Thinned
 from harness.rank.hooks.timing import Clock
@@ -33,32 +32,10 @@ from harness.rank.hooks.timing import Clock
 Groups = Sequence[dict[str, Any]]  # an optimizer's param_groups
 _Call = tuple[str, int, Module]  # a module's name, its depth, and itself
 
-_BATCHES = 8
 _BUDGET_STEP = 3
 _MOST_PASSES = 10_000
-# By then a scale that began at 2**32 is far below 1.
-_MOST_SKIPS = 50
 _SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
 _MOST_RATES = 8
-_FORWARD, _BACKWARD = (Role.INPUT, Role.OUTPUT), (Role.BACKWARD, Role.GRADIENT)
-
-
-@dataclass
-class _Step:
-    losses: list[tuple[Tensor, float]] = field(default_factory=list)  # each with its weight
-    # Of parts of the gradient, each with its module and the number of like shards.
-    norms: list[tuple[Number, str | None, int]] = field(default_factory=list)
-    settings: list[list[Any]] = field(default_factory=list)
-    optimizers: set[int] = field(default_factory=set)  # that have stepped
-    scaled: bool = False
-    passes: int = 0
-
-    def add(self, later: _Step) -> None:
-        self.losses += later.losses
-        self.norms += later.norms
-        self.settings += later.settings
-        self.optimizers |= later.optimizers
-        self.scaled |= later.scaled
 
 
 class Job:
@@ -70,16 +47,18 @@ class Job:
         self.models = guard.part(Models())
         self.clock = guard.part(Clock(self.readback))
         self._births = guard.part(Births(guard))
+        self._ledger = guard.part(Ledger(self.readback, self._births))
+        self._start = guard.part(Start(self.readback))
         self._parameters = guard.part(Parameters(self.readback))
         self._prints = guard.part(Fingerprinter(self.readback)) if hooks.diverge else None
 
         self.steps = 0
         self.pipelined = False
-        self._step, self._turn = _Step(), _Step()  # a turn ends with one optimizer's update
+        self._step, self._turn = Step(), Step()  # a turn ends with one optimizer's update
         self._expected: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._updating: int | None = None
-        self._clipped: list[tuple[Number, str | None, int]] = []
+        self._clipped: list[Norm] = []
         self._clip_counted = False
         self._unscaled: tuple[weakref.ref[Tensor], Tensor] | None = None
         self._depth = self._backward_depth = self._thread = 0
@@ -90,16 +69,11 @@ class Job:
         self._began = self._ended = self._fastest = 0.0
         self._device = torch.device("cpu")
 
-        self._curves = {name: Thinned() for name in (LOSS, GRAD_NORM, PEAK_MEMORY)}
+        self._memory = Thinned()
         self._settings = Thinned(256, head=64)
         self._model = ""
-        self._batches: list[int] = []
         self._batch_of = 0
-        self._seed: int | None = None
-        self._random_state: list[list[int]] | None = None
-        self._draws = self._sharded = self._uneven = self._taking_turns = False
-        self._recorded = self._skipped = self._skips_running = 0
-        self._non_finite: NonFinite | None = None
+        self._uneven = self._taking_turns = False
 
     def call_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
         module, depth = args[0], self._depth
@@ -154,9 +128,7 @@ class Job:
             self._device = loss.device
             if self._prints and self._prints.on:
                 self._prints.take(Role.LOSS, "", loss)
-        if self._random_state is not None:
-            self._draws = self._random_state != _random_state(len(self._random_state) > 1)
-            self._random_state = None
+        self._start.backward_begins()
         self._births.backward_begins(loss)
         self._turn.passes += 1
         self._clipped, self._backward_depth = [], 1
@@ -250,7 +222,7 @@ class Job:
     def update_ends(self, optimizer: Any) -> None:
         if self._updating != id(optimizer):
             return
-        turn, self._turn, self._updating = self._turn, _Step(), None
+        turn, self._turn, self._updating = self._turn, Step(), None
         self._clip_counted = True
         self.clock.enter(Stage.DATA)
         # One that steps only now and then, after the others, makes no step of its own.
@@ -269,40 +241,20 @@ class Job:
         if self._step.optimizers:
             self._end_step()
         elif self._turn.losses and not self._depth:
-            self._close(self._turn, self.steps + 1, whole=False)
-            self._turn = _Step()
+            self._ledger.close(self._turn, self.steps + 1, whole=False)
+            self._turn = Step()
         deadline = time.monotonic() + patience
         while self.readback.poll() is False and time.monotonic() < deadline:
             time.sleep(0.005)
 
-    def record(
-        self, number: int, step: _Step, whole: bool, seen: list[Seen], values: list[float]
-    ) -> None:
-        losses, values = values[: len(step.losses)], values[len(step.losses) :]
-        norms, values = values[: len(step.norms)], values[len(step.norms) :]
-        loss = sum(x * weight for x, (_, weight) in zip(losses, step.losses, strict=True))
-        squares = (x * x * count for x, (_, _, count) in zip(norms, step.norms, strict=True))
-        norm = math.nan if any(x < 0 for x in norms) else math.sqrt(sum(squares))
-        skipped = step.scaled and not math.isfinite(norm)
-        self._skips_running = self._skips_running + 1 if skipped else 0
-        unhandled = not math.isfinite(norm) and (not skipped or self._skips_running >= _MOST_SKIPS)
-        if (math.isnan(loss) or unhandled) and not self._non_finite:
-            self._non_finite = _born(number, step, losses, norms, seen, values)
-        if whole:
-            self._recorded, self._skipped = number, self._skipped + skipped
-            self._sharded |= any(count > 1 for _, _, count in step.norms)
-            for name, value, parts in ((LOSS, loss, losses), (GRAD_NORM, norm, norms)):
-                if parts and math.isfinite(value):
-                    self._curves[name].add(number, value)
-
     def seen(self) -> dict[str, Any]:
         """Fields of a Learning."""
-        curves = {STEP: self.clock.seconds, **self._curves}
+        curves = {STEP: self.clock.seconds, **self._ledger.curves, PEAK_MEMORY: self._memory}
         fields = {
-            "steps": self._recorded,
-            "skipped": self._skipped,
+            "steps": self._ledger.steps,
+            "skipped": self._ledger.skipped,
             "curves": {name: series.curve() for name, series in curves.items()},
-            "sharded": self._sharded,
+            "sharded": self._ledger.sharded,
             "model": self._model,
             "pipelined": self.pipelined,
             "data_group": self.models.data_group,
@@ -310,9 +262,9 @@ class Job:
             "unmoved": self._parameters.unmoved(),
             "thawed": self._parameters.thawed(self._taking_turns),
             "weights": self._parameters.weights,
-            "batches": self._batches,
-            "seed": self._seed,
-            "draws": self._draws,
+            "batches": self._start.batches,
+            "seed": self._start.seed,
+            "draws": self._start.draws,
             "timings": list(self.clock.timings),
             "lines": self.clock.lines(),
             "fingerprints": self._prints and self._prints.result(self.pipelined),
@@ -322,7 +274,7 @@ class Job:
         return {name: value for name, value in fields.items() if value is not None}
 
     def _first_non_finite(self) -> NonFinite | None:
-        found = filter(None, (self._non_finite, self._parameters.non_finite))
+        found = filter(None, (self._ledger.non_finite, self._parameters.non_finite))
         return min(found, key=lambda born: born.step, default=None)
 
     def _held(self) -> list[Held]:
@@ -347,9 +299,7 @@ class Job:
         self._births.batch(batch)
         if self._batch_of <= self.steps:
             self._batch_of = self.steps + 1
-            if batch and self.steps < _BATCHES:
-                sums = [tensors.checksum(part) for part in batch]
-                self.readback.later(sums, lambda got: self._batches.append(_digest(got)))
+            self._start.batch(self._batch_of, batch)
             for part in batch if self._prints and self._prints.on else ():
                 self._prints.take(Role.INPUT, "", part)  # type: ignore[union-attr]
         return self.models.names[id(module)]
@@ -359,12 +309,12 @@ class Job:
         if self._model:
             return
         held = self._held()
-        self._model = f"{_digest([item.name for item in held]):08x}"
+        self._model = f"{tensors.digest([item.name for item in held]):08x}"
         self._parameters.read(held, 0, 0)
         if self._began:
             return
-        self._began, self._seed = time.perf_counter(), torch.initial_seed()
-        self._random_state = _random_state(torch.cuda.is_initialized())
+        self._began = time.perf_counter()
+        self._start.job_begins()
         for item in held:
             self._device = item.parameter.device if item.parameter.is_cuda else self._device
             if self._prints:
@@ -387,27 +337,27 @@ class Job:
             raise SystemExit(0)
 
     def _end_step(self) -> None:
-        step, self._step = self._step, _Step()
+        step, self._step = self._step, Step()
         self._expected, self._stepped = self._stepped, weakref.WeakValueDictionary()
         number = self.steps = self.steps + 1
         self._taking_turns |= len(step.optimizers) > 1
         self._with_others |= (
             dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         )
-        self._close(step, number, whole=True)
+        self._ledger.close(step, number, whole=True)
         if step.settings and self._with_others:
             rates = [group[0] for group in step.settings[:_MOST_RATES] if group[0] is not None]
-            self._settings.add(number, [_digest(step.settings), rates])
+            self._settings.add(number, [tensors.digest(step.settings), rates])
         due, printing = self._parameters.due(number), self._prints and self._prints.on
         held = self._held() if due or printing or number == self._limit else []
         if due or number == self._limit:
             self._uneven |= bool(self.models.uneven())
-            self._parameters.read(held, number, number - self._skipped - step.scaled)
+            self._parameters.read(held, number, number - self._ledger.skipped - step.scaled)
         if self._prints:
             for item in held if printing else ():
                 self._prints.take(Role.PARAMETER, item.module, local(item.parameter))
             self._prints.end_step(number)
-        self._curves[PEAK_MEMORY].add(number, _peak_memory(self._device))
+        self._memory.add(number, _peak_memory(self._device))
         self._pace(number)
         self.clock.use(self._device)
         self.clock.end_step(number, self._with_others)
@@ -416,19 +366,6 @@ class Job:
         self._changed(self._first_non_finite() is not known)
         # A pipeline's stages begin a step at different times, and only end it together.
         self._stop_if_done(fresh=self.pipelined)
-
-    def _close(self, step: _Step, number: int, whole: bool) -> None:
-        values = [loss for loss, _ in step.losses] + [norm for norm, _, _ in step.norms]
-        here = all(not isinstance(value, Tensor) or value.is_cpu for value in values)
-        if here:
-            values = [float(value) for value in values]
-        sound = (
-            here
-            and all(map(math.isfinite, values))
-            and all(x >= 0 for x in values[len(step.losses) :])
-        )
-        seen, largest = self._births.take(sound or bool(self._non_finite)) or ([], [])
-        self.readback.later(values + largest, partial(self.record, number, step, whole, seen))
 
     def _pace(self, number: int) -> None:
         now = time.perf_counter()
@@ -441,44 +378,12 @@ class Job:
                     handle.remove()
 
 
-def _born(
-    number: int,
-    step: _Step,
-    losses: list[float],
-    norms: list[float],
-    seen: list[Seen],
-    values: list[float],
-) -> NonFinite:
-    def word(value: float) -> str:
-        return "inf" if math.isinf(value) else "NaN"
-
-    bad = next((index for index, loss in enumerate(losses) if not math.isfinite(loss)), None)
-    forward = birth(number, seen, values, _FORWARD) if bad is not None or not losses else None
-    if bad is not None and not forward:
-        forward = NonFinite(number, Role.LOSS, None, word(losses[bad]), bad)
-    # Under a scaler, gradients overflow as a matter of course.
-    backward = None if step.scaled and forward else birth(number, seen, values, _BACKWARD)
-    if found := min(filter(None, (forward, backward)), key=lambda b: b.backwards, default=None):
-        return found
-    parts = reversed(list(zip(norms, step.norms, strict=True)))
-    norm, module = next(((x, m) for x, (_, m, _) in parts if not 0 <= x < math.inf), (0.0, None))
-    return NonFinite(number, Role.REDUCED, module, word(norm), 1 << 29)
-
-
 def _plain(setting: Any) -> Any:
     """A learning rate may be a tensor, which on a GPU can't be read without waiting."""
     if isinstance(setting, (tuple, list)):
         return [_plain(item) for item in setting]
     readable = setting.is_cpu and setting.numel() == 1 if isinstance(setting, Tensor) else False
     return float(setting) if readable or isinstance(setting, (int, float)) else None
-
-
-def _digest(values: object) -> int:
-    return crc32(repr(values).encode())
-
-
-def _random_state(gpu: bool) -> list[list[int]]:
-    return [torch.get_rng_state().tolist(), *([torch.cuda.get_rng_state().tolist()] if gpu else [])]
 
 
 def _peak_memory(device: torch.device) -> int:

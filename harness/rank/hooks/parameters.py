@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
-from zlib import crc32
 
 from torch import Tensor
 
@@ -112,10 +111,10 @@ class Parameters:
         for copies, states in families.items():
             latest = self._latest[copies] = {name: int(bits) for name, (bits, _) in states.items()}
             norm = math.hypot(*(norm for _, norm in states.values()))
-            self._histories[copies].add(step, [_digest(list(latest.values())), norm])
+            self._histories[copies].add(step, [tensors.digest(list(latest.values())), norm])
         self._updates = updates
         if step == 0:
-            self.weights = _digest(values[:count])
+            self.weights = tensors.digest(values[:count])
 
     def replicas(self) -> list[Replica]:
         return [
@@ -155,7 +154,3 @@ class Parameters:
         track.state, track.trainable = state, trainable
         track.ever_trainable |= trainable
         track.always_trainable &= trainable
-
-
-def _digest(values: Sequence[float]) -> int:
-    return crc32(repr(values).encode())

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from zlib import crc32
 
 import torch
 from torch import Tensor
@@ -57,6 +58,11 @@ def checksum(tensor: Tensor) -> Tensor:
     """Of every bit. Integers add up alike in any order, and so on any device."""
     kind = _INTEGERS.get(tensor.element_size(), torch.int32)
     return tensor.reshape(-1).contiguous().view(kind).sum(dtype=kind)
+
+
+def digest(values: object) -> int:
+    """Of numbers that have been read."""
+    return crc32(repr(values).encode())
 
 
 def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
