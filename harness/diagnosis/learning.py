@@ -196,7 +196,10 @@ def _drift(ranks: Ranks) -> Iterator[tuple[int, Diagnosis]]:
             if key := (seen.model, replica.group) if replica.group else _twins(seen, replica):
                 families[key][rank] = replica
     for family in families.values():
-        exact = all(replica.exact for replica in family.values())
+        exact = all(replica.exact for replica in family.values()) or (
+            not any(replica.group for replica in family.values())
+            and _one_gradient([ranks[rank] for rank in family])
+        )
         histories = {rank: replica.history.by_step() for rank, replica in family.items()}
         parted = None
         # Replicas that meet again, as in local SGD, were meant to part.
@@ -209,6 +212,13 @@ def _drift(ranks: Ranks) -> Iterator[tuple[int, Diagnosis]]:
         else:
             if parted:
                 yield parted[0], _drift_fault(*parted, family)
+
+
+def _one_gradient(twins: list[Learning]) -> bool:
+    """Then a collective gives it to them, and no rounding of their own can part them."""
+    norms = [seen.curves[GRAD_NORM].by_step() for seen in twins]
+    steps = set.intersection(*map(set, norms))
+    return all(len({curve[step] for curve in norms}) == 1 for step in steps)
 
 
 def _camps(states: dict[int, list[float]], exact: bool) -> list[dict[int, list[float]]]:

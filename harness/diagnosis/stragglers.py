@@ -63,7 +63,7 @@ def _work(timing: Timing) -> float:
 
 
 def _beyond(work: float, everyone: list[float]) -> float:
-    """By how much it exceeds the low median of the others. `everyone` is sorted, and includes it."""
+    """By how much it exceeds the low median of the others. `everyone` is sorted, and has it."""
     middle = (len(everyone) - 2) // 2
     return work - everyone[middle + (work <= everyone[middle])]
 

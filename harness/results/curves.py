@@ -22,9 +22,12 @@ def fingerprints_file(rank: int) -> str:
 
 def metrics(ranks: Mapping[int, Learning]) -> list[Metric]:
     named: dict[str, dict[int, Curve]] = defaultdict(dict)
+    never_printed = {name for name in UNITS if all(name in s.unmatched for s in ranks.values())}
     for rank, seen in ranks.items():
         for name, curve in seen.curves.items():
-            if curve.steps:
+            # `--metric loss=...` replaces the hooks' curve, also on ranks that print nothing.
+            replaced = name in seen.unmatched and name not in never_printed
+            if curve.steps and not replaced:
                 named[name][rank] = curve
     if any(seen.sharded for seen in ranks.values()):
         named[GRAD_NORM] = dict.fromkeys(named[GRAD_NORM], _whole_norm(named[GRAD_NORM]))

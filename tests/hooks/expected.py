@@ -20,12 +20,31 @@ WARNINGS = {
     "thawed": r"1 frozen parameter \(first.bias\)",
     "same": r"ranks 0-1 see the same batches",
 }
-KINDS = ("ddp", "fsdp", "zero1", "zero3")
+KINDS = ("ddp", "fsdp", "zero1", "zero2", "zero3")
 PLANTED = [
-    variant.format(kind)
-    for kind in KINDS
-    for variant in ("{},nan_batch", "3:{},lr", "{},late", "{},diverge", "{},diverge,off")
+    *(each.format(kind) for kind in KINDS for each in ("{},nan_batch", "3:{},lr", "{},late")),
+    *(f"{kind},{word}" for kind in ("ddp", "fsdp") for word in ("nan_module", "nan_backward")),
+    "ddp,fp16,nan_batch",
+    "zero2,fp16,nan_batch",
+    "ddp,accumulate,nan_batch",
+    "ddp,late,backward",
+    "3:by_hand,nudge",
+    "fsdp,same",
+    "zero2,same",
 ]
+FEATURES = ("dropout,accumulate,evaluate,frozen", "fp16")
+HEALTHY = [
+    *(f"{kind},{words}" for kind in KINDS for words in (*FEATURES, "timed")),
+    *(f"ddp,{words}" for words in ("compile", "compile,fullgraph", "bf16", "checkpoint", "two")),
+    "fsdp,compile",
+    "fsdp,checkpoint",
+    "tp,dropout",
+    "tp,timed",
+    "by_hand",
+    "zero0",
+    "zero3,five",
+]
+DIVERGING = (*KINDS, "ddp,bf16", "ddp,dropout,unseeded")
 
 
 def check(variants, variant):

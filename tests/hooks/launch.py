@@ -1,7 +1,8 @@
 """Runs many variants of job.py under the hooks, for one import of torch and DeepSpeed.
 
-    python launch.py FOLDER [RANKS:]WORDS...
+    python launch.py FOLDER
 
+It reads a variant, [RANKS:]WORDS, from each line of its input, and repeats the line when done.
 Each rank is a forked process, and leaves its files in FOLDER/WORDS/RANK.
 """
 
@@ -22,19 +23,24 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.parallel
 
 from harness.model.learning import Hooks
-from harness.rank.hooks import install
+from harness.rank.hooks import install, tensors
 
 
 def run_rank(folder, words, rank, ranks):
-    signal.alarm(240)
+    signal.alarm(120)
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
     (directory := folder / str(rank)).mkdir(parents=True)
     log = os.open(directory / "log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1), os.dup2(log, 2)
     steps = 5 if "five" in words else None
     metrics = {"printed": r"loss (\S+)"} if "printed" in words else {}
-    install(directory, Hooks(steps, metrics, "diverge" in words))
-    if "no_sync" in words:
+    if "unseeded" in words:  # as in a process that is not a fork
+        torch.default_generator.seed()
+    if "broken" in words:
+        tensors.checksum = tensors.norms = lambda _: 1 / 0
+    if "unhooked" not in words:
+        install(directory, Hooks(steps, metrics, "diverge" in words))
+    if torch.backends.cuda.is_built():
         forbid_waiting()
     status = 0
     try:
@@ -69,19 +75,20 @@ def forbid_waiting():
 
 
 def main():
-    root, *variants = sys.argv[1:]
-    if any("zero" in variant for variant in variants) and not torch.backends.cuda.is_built():
-        import deepspeed  # noqa: F401  With CUDA torch it starts CUDA, which no fork survives.
-    gc.freeze()
-    for variant in variants:
+    while variant := sys.stdin.readline().strip():
+        # With CUDA torch, that import starts CUDA, which no fork survives.
+        if "zero" in variant and not torch.backends.cuda.is_built():
+            import deepspeed  # noqa: F401
+        gc.freeze()
         ranks, _, words = variant.rpartition(":")
-        children = []
+        folder, children = Path(sys.argv[1], variant.replace(":", "-")), []
         for rank in range(int(ranks or 2)):
             if not (pid := os.fork()):
-                run_rank(Path(root, variant.replace(":", "-")), words, rank, int(ranks or 2))
+                run_rank(folder, words, rank, int(ranks or 2))
             children.append(pid)
-        print(variant, *(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in children))
-        sys.stdout.flush()
+        for pid in children:
+            os.waitpid(pid, 0)
+        print(variant, flush=True)
 
 
 main()

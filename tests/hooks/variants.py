@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from subprocess import PIPE
 
 import harness
 from harness.diagnosis.judge import judge
@@ -25,19 +26,26 @@ from tests.support.made_up_runs import write_run
 
 
 class Variants:
-    def __init__(self, folder, prefix=()):
-        self.folder, self._prefix = folder, prefix
+    """A variant runs when it is first asked about."""
 
-    def launch(self, *variants):
-        script = Path(__file__).with_name("launch.py")
-        command = [*self._prefix, sys.executable, script, self.folder, *variants]
+    def __init__(self, folder, prefix=()):
+        self.folder = folder
+        command = [*prefix, sys.executable, Path(__file__).with_name("launch.py"), folder]
         env = os.environ | {"PYTHONPATH": str(REPOSITORY)}
-        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=3000)
-        assert done.returncode == 0, done.stderr
+        self._launcher = subprocess.Popen(command, env=env, text=True, stdin=PIPE, stdout=PIPE)
+
+    def __enter__(self):
         return self
 
+    def __exit__(self, *_):
+        self._launcher.communicate()
+
     def directories(self, variant):
-        return sorted((self.folder / variant.replace(":", "-")).glob("[0-9]"))
+        folder = self.folder / variant.replace(":", "-")
+        if not folder.exists():
+            print(variant, file=self._launcher.stdin, flush=True)
+            assert f"{variant}\n" in self._launcher.stdout  # It reads up to that line.
+        return sorted(folder.glob("[0-9]"))
 
     def log(self, variant, rank=0):
         return (self.directories(variant)[rank] / "log").read_text()
