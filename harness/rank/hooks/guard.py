@@ -39,11 +39,11 @@ class Guard:
         """After one exception, no function of the part runs again."""
         errors = self.errors
 
-        def call(*args: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             if part in errors:
                 return None
             try:
-                return function(*args)
+                return function(*args, **kwargs)
             except Exception as error:
                 errors[part] = f"{part}.{function.__name__}: {error!r:.200}"
                 return None
