@@ -82,6 +82,8 @@ def left_to_chance(old: Outcome, new: Outcome) -> str | None:
 
     if not differ(launches, "weights", "batches", "draws"):
         return None
+    if baseline[1:] and not differ(baseline, "weights", "batches", "draws"):
+        return None
     if libraries := sorted({name for attempt in launches for name in attempt.unseeded}):
         return f"it draws from {' and '.join(libraries)} with no seed"
     if differ(launches, "seed"):

@@ -17,7 +17,6 @@ _WARM_UP = 2
 _FEWEST_STEPS = 5
 # A straggler is late by all three: seconds, a share of a rank's own work, a share of the step.
 _LEAST_SECONDS, _OF_OWN_WORK, _OF_STEP = 0.004, 0.1, 0.03
-_STANDARD_ERRORS = 6
 _STAGES = {
     Stage.DATA: "outside the model, as in loading data",
     Stage.FORWARD: "in forward",
@@ -72,7 +71,8 @@ def _steadily(late: list[float]) -> bool:
     """Whether it is more than noise. An evaluation or a checkpoint now and then is left out."""
     cut = max(len(late) // 8, 1)
     kept = sorted(late)[cut:-cut]
-    return median(kept) >= _STANDARD_ERRORS * stdev(kept) / math.sqrt(len(kept))
+    errors = 4 + 20 / (len(kept) - 1)  # Student's t at about 1 in 10,000
+    return median(kept) >= errors * stdev(kept) / math.sqrt(len(kept))
 
 
 def _where(rank: int, peers: Mapping[int, Learning]) -> str:

@@ -42,6 +42,8 @@ HEALTHY = [
     "tp,timed",
     "by_hand",
     "zero0",
+    "zero0,fp16",
+    "fsdp,saved",
     "zero3,five",
 ]
 DIVERGING = (*KINDS, "ddp,bf16", "ddp,dropout,unseeded")
@@ -63,7 +65,8 @@ def check(variants, variant):
         assert rank.delay > 0.01
     if late and "backward" not in words:
         assert "outside the model" in attempt.warnings[0]
-    steps = 5 if "five" in words else 14 if {"late", "timed"} & set(words) else 8
+    steps = len(re.findall(r"^step \d+ loss", variants.log(variant), re.MULTILINE))
+    assert (steps == 5) == ("five" in words)
     assert {len(m.samples) for m in attempt.metrics if m.name == "step"} == {steps}
 
 

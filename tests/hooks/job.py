@@ -12,6 +12,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
 WIDTH = 32
@@ -137,7 +138,11 @@ def train(words):
         x = torch.randn(8, 8, generator=data).to(device)
         return {"x": x.half() if half and zero else x, "y": x[:, :4].sin()}
 
-    for step in range(1, 15 if {"timed", "late"} & words else 9):
+    if "saved" in words:
+        get_state_dict(model, optimizers)
+    # The stand-ins' work takes turns for the cores, so their timings are noisy.
+    timed_steps = 14 if device.type == "cpu" else 60
+    for step in range(1, 1 + (timed_steps if {"timed", "late"} & words else 8)):
         planted = words if rank == CULPRIT and step >= FROM_STEP else set()
         if "lr" in planted:
             optimizers[0].param_groups[0]["lr"] = 0.02
@@ -179,7 +184,12 @@ def train(words):
         norm = None
         if "clip" in words:
             scaler.unscale_(optimizers[0])
-            norm = nn.utils.clip_grad_norm_(trained, 0.1)
+            if "in_two" in words:
+                norm = nn.utils.get_total_norm([p.grad for p in trained])
+                for part in (trained[:4], trained[4:]):
+                    nn.utils.clip_grads_with_norm_(part, 0.1, norm)
+            else:
+                norm = nn.utils.clip_grad_norm_(trained, 0.1)
             norm = norm.full_tensor() if "fsdp" in words else norm
         for optimizer in [] if zero else optimizers:
             scaler.step(optimizer)

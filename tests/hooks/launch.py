@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
@@ -68,6 +69,8 @@ def forbid_waiting():
 
         setattr(owner, name, checked)
 
+    torch.cuda.set_sync_debug_mode("warn")
+    warnings.filterwarnings("error", ".*synchronizing", module="harness.rank.hooks")
     for name in ("item", "tolist", "cpu", "to", "__float__", "__int__", "__bool__"):
         forbid(torch.Tensor, name)
     for owner in (torch.cuda, torch.cuda.Event, torch.cuda.Stream):
@@ -78,7 +81,7 @@ def main():
     while variant := sys.stdin.readline().strip():
         # With CUDA torch, that import starts CUDA, which no fork survives.
         if "zero" in variant and not torch.backends.cuda.is_built():
-            import deepspeed  # noqa: F401
+            import deepspeed.runtime.engine  # noqa: F401
         gc.freeze()
         ranks, _, words = variant.rpartition(":")
         folder, children = Path(sys.argv[1], variant.replace(":", "-")), []

@@ -50,8 +50,9 @@ def test_diverge_tells_rounding_from_no_difference(jobs, kind, tmp_path):
         assert (result.to_json()["divergences"], result.exit_status) == ([], 0)
 
 
-@pytest.mark.parametrize("variant", cases(["ddp,clip,printed,five"], ["fsdp,clip,printed,five"]))
-def test_curves_hold_what_the_job_printed(jobs, variant):
+@pytest.mark.parametrize("kind", cases(["ddp,saved"], ["fsdp", "ddp,in_two"]))
+def test_curves_hold_what_the_job_printed(jobs, kind):
+    variant = f"{kind},clip,printed,five"
     expected.check(jobs, variant)
     curves = {m.name: m for m in jobs.attempt(variant).metrics if m.rank == 0}
     printed = re.findall(r"loss (\S+) norm (\S+)", jobs.log(variant))

@@ -82,6 +82,11 @@ def test_only_chance_excuses_another_start(tmp_path, start, status, said):
     assert said in note
 
 
+def test_a_baseline_that_repeats_itself_is_seeded_whatever_it_draws(tmp_path):
+    old, new = job(FALLING, unseeded=["random"]), job(from_step(1, 2), weights=2)
+    assert outcome(tmp_path, [old] * 2, [new] * 2)[0] == 1
+
+
 @pytest.mark.parametrize(("thresholds", "status"), [({}, 0), ({"accuracy": 0.05}, 1)])
 def test_any_number_fails_once_it_has_a_threshold(tmp_path, thresholds, status):
     old, new = job(FALLING, "accuracy"), job(from_step(5, 0.8), "accuracy")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from harness.rank.hooks.guard import Guard
@@ -38,22 +40,37 @@ class Chance:
             getattr(module, generator.seed)((self._seed + int(os.environ.get("RANK", 0))) % 2**32)
             return
         self._untouched[name] = generator.state(module)
-        self._guard.around(module, generator.seed, lambda *_: self.seeding(name))
+        self._guard.around(module, generator.seed, partial(self.seeding, name))
         self._guard.around(module, "default_rng", self.making_generator)
 
-    def seeding(self, name: str) -> None:
-        """A seed comes too late for what was drawn before it."""
-        state, generator = self._untouched.pop(name, None), GENERATORS[name]
-        if state is not None and state != generator.state(sys.modules[name]):
-            self.unseeded.add(generator.library)
+    def seeding(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if name == "torch":  # A seed comes too late for a model that was made before it.
+            self._check(name)
+        elif next(iter((*args, *kwargs.values())), None) is not None:
+            self._untouched.pop(name, None)  # Libraries draw from these as they are imported.
 
     def making_generator(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (args[0] if args else kwargs.get("seed")) is None:
+        if (args[0] if args else kwargs.get("seed")) is None and not _importing():
             self.unseeded.add("numpy")
 
     def settle(self) -> None:
         for name in list(self._untouched):
-            self.seeding(name)
+            self._check(name)
+
+    def _check(self, name: str) -> None:
+        state, generator = self._untouched.pop(name, None), GENERATORS[name]
+        if state is not None and state != generator.state(sys.modules[name]):
+            self.unseeded.add(generator.library)
+
+
+def _importing() -> bool:
+    """Whether a library is being imported. A module of the job's own is none."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    importing = next((frame for frame in frames if frame.f_code.co_name == "<module>"), None)
+    return importing is not None and (
+        importing.f_globals.get("__name__") != "__main__"
+        and "-packages/" in importing.f_code.co_filename
+    )
 
 
 def _numpy_state(_kind: str, words: Any, position: int, *_: object) -> object:

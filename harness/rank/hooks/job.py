@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -74,6 +75,11 @@ class Job:
         self._model = ""
         self._batch_of = 0
         self._uneven = self._taking_turns = False
+
+    @property
+    def passed(self) -> bool:
+        """Whether there has been a backward pass since the last step."""
+        return bool(self._turn.passes or self._step.passes)
 
     def call_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
         module, depth = args[0], self._depth
@@ -275,7 +281,10 @@ class Job:
 
     def _first_non_finite(self) -> NonFinite | None:
         found = filter(None, (self._ledger.non_finite, self._parameters.non_finite))
-        return min(found, key=lambda born: born.step, default=None)
+        born = min(found, key=lambda born: born.step, default=None)
+        if born and not (self.steps or self._expected) and born.role != Role.REDUCED:
+            return replace(born, step=born.backwards + 1)  # It updates its parameters by hand.
+        return born
 
     def _held(self) -> list[Held]:
         held = self._loose or self.models.parameters() or []

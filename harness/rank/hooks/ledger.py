@@ -37,6 +37,7 @@ class Step:
         self.settings += later.settings
         self.optimizers |= later.optimizers
         self.scaled |= later.scaled
+        self.passes += later.passes
 
 
 class Ledger:

@@ -32,6 +32,8 @@ class Torch:
         self._measured = False
         self._in_autograd = False
         self._closure = False
+        self._total_norm: Any = None
+        self.preparing = False  # DeepSpeed is making an engine
         self.hidden = False  # DeepSpeed is stepping a wrapped optimizer
 
     def attach(self) -> None:
@@ -44,6 +46,7 @@ class Torch:
         around(torch.autograd, "backward", self.backward_begins, self.backward_ends)
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
             around(owner, "clip_grad_norm_", self.clipping, job.clipped)
+        around(torch.nn.utils, "clip_grads_with_norm_", self.clipping_to)
         around(Optimizer, "__init__", lambda args, _: job.optimizer_made(args[0]))
         register_optimizer_step_pre_hook(guard.hook(self.step_begins))
         register_optimizer_step_post_hook(guard.hook(self.step_ends))
@@ -78,8 +81,17 @@ class Torch:
     def clipping(self, args: Args, kwargs: Kwargs) -> bool | None:
         return (args[2] if len(args) > 2 else kwargs.get("norm_type", 2)) == 2 or None
 
+    def clipping_to(self, args: Args, kwargs: Kwargs) -> None:
+        norm = args[2] if len(args) > 2 else kwargs.get("total_norm")
+        if norm is not self._total_norm:  # One norm may clip the parameters of several meshes.
+            self._total_norm = norm
+            self._job.clipped(None, norm)
+
     def step_begins(self, optimizer: Any, args: Args, kwargs: Kwargs) -> None:
         groups = optimizer.param_groups
+        # DeepSpeed, and torch's checkpoints, step an optimizer only to make its state.
+        if self.preparing or (not self._job.passed and all(map(_idle, groups))):
+            return
         if self._job.update_begins(optimizer, groups, False):
             self._measured = False
         if not (self._measured or self.hidden):
@@ -147,13 +159,18 @@ class Torch:
         after_import(functional, self._guard.safe(of_dtensor, "DTensor"))
 
 
+def _idle(group: dict[str, Any]) -> bool:
+    rate = group.get("lr", 1)
+    return not getattr(rate, "is_cuda", False) and not rate
+
+
 class DeepSpeed:
     def __init__(self, guard: Guard, job: Job, in_torch: Torch) -> None:
         self._guard, self._job, self._torch = guard, job, in_torch
 
     def attach(self) -> None:
         engine, around = sys.modules["deepspeed.runtime.engine"].DeepSpeedEngine, self._guard.around
-        around(engine, "__init__", lambda args, _: args[0], self.made)
+        around(engine, "__init__", self.making, self.made)
         around(engine, "backward", self.backward_begins, self._job.backward_ends)
         around(engine, "scale", self._torch.second, self._job.loss_scaled)
         # `step` is called for every micro-batch, and by no pipeline.
@@ -161,7 +178,12 @@ class DeepSpeed:
         getattr(engine, step)
         around(engine, step, self.step_begins, self.step_ends)
 
+    def making(self, args: Args, _kwargs: Kwargs) -> Any:
+        self._torch.preparing = True
+        return args[0]
+
     def made(self, engine: Any, _result: object) -> None:
+        self._torch.preparing = False
         if "module" in getattr(engine, "_modules", ()):
             self._job.models.adopt(engine, "module", engine.module)
             self._job.optimizer_wrapped(engine, getattr(engine, "basic_optimizer", None))
