@@ -310,9 +310,10 @@ def switch_on(job: Training, trainer: Any, setting: str) -> None:
     quirks=["none", "all"],
 )
 @suite.options(
-    # Inductor takes many times as long, and most of all for shapes that change.
+    # Inductor takes many times as long, and so do shapes that change in a whole model.
     where=lambda strategy, backend, precision, recompute, quirks: (
-        backend == "aot_eager" or (strategy, precision, recompute, quirks) == INDUCTOR_POINT
+        (strategy, precision, recompute, quirks) == INDUCTOR_POINT
+        or (backend == "aot_eager" and (strategy == "fsdp2" or quirks == "none"))
     ),
     sample=True,
     quick=LEFT_OUT,

@@ -163,7 +163,9 @@ class ReferenceChecker(AgreementChecker):
         self, found: Evaluation, expected: Evaluation, calibration: Calibration, is_twin: bool
     ) -> list[_Pair]:
         def loss_tolerance() -> float:
-            return TWIN.loss_tolerance if is_twin else calibration.loss(largest(expected.losses))
+            usual = TWIN.loss_tolerance if is_twin else calibration.loss(largest(expected.losses))
+            # Some models add up their own loss in 16 bits.
+            return max(usual, 2 * torch.finfo(found.losses.dtype).eps)
 
         def gradient_tolerance(name: str) -> float:
             if not is_twin:

@@ -16,6 +16,7 @@ from harness.paths import builtin_suites
 from harness.rank.suite_file import import_suite
 
 FP32 = {"precision": "fp32"}
+BF16 = {"precision": "bf16"}
 FSDP = {**FP32, "recompute": False}
 TP = {**FP32, "tp": 2, "sequence_parallel": True, "fused_qkv": False}
 AUTOTP = {**FP32, "tp": 2, "stage": 1}
@@ -46,12 +47,16 @@ TARGETS = {
     "ddp": ("fsdp", "fsdp", 4, {**FSDP, "strategy": "ddp"}, [*IN_REDUCTIONS, "last-bit"]),
     "fsdp1": ("fsdp", "fsdp", 2, {**FSDP, "strategy": "fsdp1"}, EVERYWHERE),
     "fsdp2": ("fsdp", "fsdp", 2, {**FSDP, "strategy": "fsdp2"}, EVERYWHERE),
+    # 1% on one of two ranks is far inside each gradient's own rounding.
+    "ddp-bf16": ("fsdp", "fsdp", 2, {**FSDP, **BF16, "strategy": "ddp"}, ["one-percent"]),
+    "fsdp1-bf16": ("fsdp", "fsdp", 2, {**FSDP, **BF16, "strategy": "fsdp1"}, ["one-percent"]),
+    "fsdp2-bf16": ("fsdp", "fsdp", 2, {**FSDP, **BF16, "strategy": "fsdp2"}, ["one-percent"]),
     "fp8": (
         "fsdp",
         "fsdp_fp8",
         2,
         FP8,
-        ["fp8-off", "fp8-gather-off", "sum-for-mean", "stale-gather"],
+        ["fp8-off", "fp8-gather-off", "one-percent", "sum-for-mean", "stale-gather"],
     ),
     "pipeline": (
         "pipeline",
