@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from harness import Rank, suite
-from harness.training import Preset, Trainer, Training, require_torch
+from harness.training import Preset, Trainer, Training, require_fsdp2
 
 VOCABULARY = 96
 TEXT = {
@@ -88,11 +88,17 @@ def architectures(rank: Rank, architecture: str, strategy: str, precision: str) 
         job.run((Autocast if precision == "bf16" else Trainer)(wrapped, job.optimizer(model)))
         return
 
-    require_torch(rank, "FSDP2", "2.6")
+    require_fsdp2(rank)
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     policy = MixedPrecisionPolicy(param_dtype=job.dtype, reduce_dtype=torch.float32)
     mesh = rank.mesh(shard=-1)
+    for norm in model.modules():
+        if isinstance(
+            norm, nn.BatchNorm2d
+        ):  # FSDP2 casts no buffers, and the kernel takes one type.
+            for buffer in norm.running_mean, norm.running_var:
+                buffer.data = buffer.data.to(job.dtype)
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     for module in (*(layer for stack in reversed(stacks) for layer in stack), model):
         fully_shard(module, mesh=mesh, mp_policy=policy)

@@ -52,9 +52,10 @@ def autotp(rank: Rank, tp: int, stage: int, precision: str, model: str = "tiny")
     needs=NEEDS,
 )
 @suite.options(
-    # With one size of group, these could share ranks with each other, but not with those above.
     start="fork",
-    where=lambda ranks, precision: ranks == 2 or precision == "fp32",
+    where=lambda ranks, precision, family: (
+        ranks == 2 if precision == "fp32" else family == "biased"
+    ),
     quick={"ranks": []},
     bench={"ranks": []},
 )
@@ -66,7 +67,13 @@ def autotp_features(rank: Rank, stage: int, precision: str, family: str) -> None
         llama, tie_word_embeddings=family == "tied", attention_bias=biased, mlp_bias=biased
     )
     job = Training(
-        rank, precision=precision, data=dp_group, build=build, microbatches=2, optimizer="sgd"
+        rank,
+        precision=precision,
+        data=dp_group,
+        build=build,
+        batch=labelled,
+        microbatches=2,
+        optimizer="sgd",
     )
     first = split(job, stage, tp_group, gradient_clipping=0.25)
     job.check(first, steps=2)
@@ -75,8 +82,16 @@ def autotp_features(rank: Rank, stage: int, precision: str, family: str) -> None
     second.engine.load_checkpoint(str(directory))
     job.check_restored(second)
     job.check(second, steps=1)
-    job.check_exported(second.saved_whole(rank))
+    rank.phase("save")
+    whole = second.engine._consolidated_16bit_state_dict()  # What transformers' Trainer saves.
+    job.check_exported(whole if rank.index == 0 else None)
     job.record_errors()
+
+
+def labelled(preset: Preset, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    """The model works out its own loss, since DeepSpeed may leave its logits split."""
+    tokens = torch.randint(preset.vocabulary, (preset.batch, preset.sequence), generator=generator)
+    return {"input_ids": tokens, "labels": tokens.clone()}
 
 
 def make_groups(rank: Rank, tp: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:

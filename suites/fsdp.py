@@ -21,6 +21,7 @@ from harness.training import (
     check_fp8_ran,
     checkpoint_blocks,
     compiling,
+    require_fsdp2,
     require_torch,
     restart_whole,
     shard_blocks,
@@ -429,7 +430,7 @@ def in_fp8(
     """A job with a twin that rounds as the recipe does, and torchao's config for the run."""
     from torchao import float8
 
-    require_torch(rank, "FP8 with FSDP2", "2.6")
+    require_fsdp2(rank)
     if not hasattr(float8.Float8LinearConfig, "from_recipe_name"):
         rank.skip("this torchao is too old to have FP8 recipes")
     emulated = not has_fp8_hardware(rank, recipe)

@@ -9,7 +9,7 @@ from harness.training.deepspeed_engine import (
     start_deepspeed,
     zero_config,
 )
-from harness.training.features import require_torch
+from harness.training.features import require_fsdp2, require_torch
 from harness.training.files import share_files
 from harness.training.float8 import check_fp8_ran
 from harness.training.fsdp1 import Fsdp1Trainer
@@ -48,6 +48,7 @@ __all__ = [
     "checkpoint_blocks",
     "compiling",
     "relative_error",
+    "require_fsdp2",
     "require_torch",
     "restart_whole",
     "save_engine",

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from harness.rank.outcome import WrongResult
 from harness.training.awkward import AwkwardTransformer, HalfLinear
-from harness.training.features import require_torch
+from harness.training.features import require_fsdp2, require_torch
 from harness.training.job import Training
 from harness.training.model import Transformer
 
@@ -29,7 +29,7 @@ def shard_blocks(
 
     `options` go to `fully_shard`.
     """
-    require_torch(job.rank, "FSDP2", "2.6")
+    require_fsdp2(job.rank)
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     policy = MixedPrecisionPolicy(param_dtype=job.dtype, reduce_dtype=reduce_in)

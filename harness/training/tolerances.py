@@ -47,7 +47,9 @@ class Rounding(TorchFunctionMode):
         noise = self._noise if start + size <= pool else self._noise.repeat(size // pool + 2)
         share = max(self._precision.rounding, torch.finfo(value.dtype).eps / 2)
         noise = noise[start : start + size].view(value.shape)
-        return torch.addcmul(value, value, noise, value=share).to(value.dtype)
+        moved = torch.addcmul(value, value, noise, value=share).to(value.dtype)
+        # An attention mask is at the end of its type's range, or infinite, and would turn to NaN.
+        return torch.where(value.abs() < torch.finfo(value.dtype).max / 4, moved, value)
 
     def _moved_gradient(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is None or gradient.layout != torch.strided:

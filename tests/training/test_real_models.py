@@ -9,6 +9,8 @@ from torch import nn
 
 from harness import WrongResult
 from harness.training import PRESETS, QUIRK_MIXES, AwkwardTraining, Trainer, Training, job
+from harness.training.precision import PRECISIONS
+from harness.training.tolerances import Rounding
 
 
 def labels(events):
@@ -107,6 +109,23 @@ def test_noise_that_cant_be_switched_off_is_named_as_the_cause(rank):
 
     with pytest.raises(ValueError, match="draws random numbers even outside training mode"):
         train(Training(rank, build=build, batch=vectors))
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.float32).min])
+def test_calibration_leaves_an_attention_mask_as_it_is(mask):
+    scores = torch.ones(64, 2, requires_grad=True)
+    with Rounding(PRECISIONS["bf16"], seed=0):
+        masked = scores + torch.tensor([0, mask])
+    assert (masked[:, 1] == mask).all()
+    assert 0 < (masked[:, 0] - 1).abs().max() <= 2**-8
+
+
+def test_a_loss_that_the_model_adds_up_in_bf16_is_no_false_alarm(rank):
+    def coarse(output, targets):
+        return F.cross_entropy(output, targets, reduction="none").cumsum(0)[-1] / 7
+
+    for rank.seed in range(4):
+        train(Training(rank, precision="bf16", build=Classifier, batch=vectors, loss=coarse))
 
 
 @pytest.mark.parametrize("factor", [0.99, 1.01])
