@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,17 +15,21 @@ from harness.training import (
     AwkwardTraining,
     Batch,
     Loss,
+    Preset,
     Section,
     Trainer,
     Training,
     Transformer,
+    check_close,
     checkpoint_blocks,
     compiling,
     require_torch,
     restart_whole,
     shard_blocks,
     split_blocks,
+    whole,
 )
+from harness.training.trainer import by_mesh
 
 LEFT_OUT: dict[str, Any] = {"ranks": []}
 MAX_NORM = 0.25
@@ -208,3 +213,52 @@ def three_dimensions(rank: Rank, precision: str, quirks: str) -> None:
     shard_blocks(job, network, mesh["replicate", "shard"])
     job.check(job.trainer(network, max_norm=MAX_NORM), steps=2)
     job.record_errors()
+
+
+@suite(ranks=[2, 4], layout=["fsdp2", "tp", "sequence"], norm=["1", "2", "3", "inf", "value"])
+@suite.options(
+    # torch refuses to clamp the partial sums that sequence parallelism leaves.
+    where=lambda ranks, layout, norm: (
+        norm in ("2", "inf") or (ranks == 2 and (layout, norm) != ("sequence", "value"))
+    ),
+    quick={"ranks": [2], "layout": ["sequence"], "norm": ["inf"]},
+    bench=LEFT_OUT,
+)
+def tensor_parallel_clipping(rank: Rank, layout: str, norm: str) -> None:
+    """Shards of unequal size are clipped as whole gradients are. Four ranks add a dimension."""
+    mesh = rank.mesh(dp=-1, tp=2)
+    job = Training(rank, build=odd_vocabulary, data=mesh["dp"].get_group())
+    network = job.model()
+    if layout != "fsdp2":
+        split_blocks(network, mesh["tp"], sequence_parallel=layout == "sequence")
+    if layout == "fsdp2" or mesh["dp"].size() > 1:
+        shard_blocks(job, network, mesh if layout == "fsdp2" else mesh["dp"])
+    tokens, targets = job.sample_batch()
+    # torch clips the tensors of one mesh at a time.
+    split = max(by_mesh(network.parameters()), key=lambda group: sum(p.numel() for p in group))
+    names = {parameter: name for name, parameter in network.named_parameters()}
+
+    def clipped(parameters: list[Any], foreach: bool) -> dict[str, Any]:
+        found = {}
+        if norm == "value":
+            torch.nn.utils.clip_grad_value_(parameters, 0.01, foreach=foreach)
+        else:
+            total = torch.nn.utils.clip_grad_norm_(parameters, 0.01, float(norm), foreach=foreach)
+            found["gradient norm"] = whole(total)
+        pairs = zip(split, parameters, strict=True)
+        return found | {f"gradient of {names[named]}": whole(p.grad) for named, p in pairs}
+
+    for foreach in (False, True):
+        rank.phase("backward")
+        network.zero_grad()
+        job.loss(network(tokens), targets).backward()
+        rank.phase("check")
+        plain = [torch.zeros(p.shape, device=rank.device) for p in split]
+        for copy, parameter in zip(plain, split, strict=True):
+            copy.grad = parameter.grad.full_tensor().clone()
+        expected = clipped(plain, foreach=False)
+        check_close(rank, clipped(split, foreach), expected, 1e-4, f"clipped with {foreach=}")
+
+
+def odd_vocabulary(preset: Preset) -> Transformer:
+    return Transformer(replace(preset, vocabulary=preset.vocabulary + 3))
