@@ -34,7 +34,7 @@ _COMMAND = (
 
 
 @overload
-def load(directory: Place) -> Run: ...
+def load(directory: Place) -> Run: ...  # type: ignore[overload-overlap]
 @overload
 def load(directory: Place | Iterable[Place], *more: Place) -> Runs: ...
 def load(directory: Place | Iterable[Place], *more: Place) -> Run | Runs:

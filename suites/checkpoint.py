@@ -96,9 +96,9 @@ class Run:
 
     def __init__(self, rank: Rank, layout: str, kind: str, seed: int) -> None:
         self.rank = rank
-        self.model: Any = new_layers(kind, seed).to(rank.device)
-        self.model.register_buffer("steps", torch.tensor(0, device=rank.device))
-        self.steps = self.model.steps
+        layers: Any = new_layers(kind, seed).to(rank.device)
+        self.model, self.steps = layers, torch.tensor(0, device=rank.device)
+        layers.register_buffer("steps", self.steps)
         if layout == "ddp":
             self.model = nn.parallel.DistributedDataParallel(
                 self.model, find_unused_parameters=kind == "unused"
@@ -108,10 +108,10 @@ class Run:
             from torch.distributed.fsdp import fully_shard
 
             mesh = rank.mesh(shard=-1)
-            for module in (*self.model[1:-1], self.model):
+            for module in (*layers[1:-1], layers):
                 fully_shard(module, mesh=mesh)
         trained = [p for p in self.model.parameters() if p.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in trained if p.ndim > 1]},
             {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
         ]
@@ -127,13 +127,13 @@ class Run:
             self.optimizer.param_groups[0]["lr"] *= 0.9
         return self
 
-    def state(self, **options: bool) -> dict[str, Any]:
+    def state(self, **options: Any) -> dict[str, Any]:
         from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
         parts = get_state_dict(self.model, self.optimizer, options=StateDictOptions(**options))
         return dict(zip(("model", "optimizer"), parts, strict=True))
 
-    def restore(self, state: dict[str, Any], **options: bool) -> None:
+    def restore(self, state: dict[str, Any], **options: Any) -> None:
         from torch.distributed.checkpoint import state_dict as states
 
         chosen = states.StateDictOptions(**options)
@@ -167,9 +167,10 @@ def checkpoint_async(rank: Rank, layout: str, staging: str) -> None:
     # The background thread talks on the CPU, and in a group that training doesn't use.
     background = dist.new_group(backend="gloo")
     run, saved = Run(rank, layout, "plain", rank.seed).train(1), {}
-    writer = {"storage_writer": dcp.FileSystemWriter(rank.scratch)} if staging == "writer" else {}
+    writer = dcp.FileSystemWriter(rank.scratch) if staging == "writer" else None
     for name in ("first", "second"):
-        state = run.state() | {"position": {"epoch": 0, "seen": [int(run.steps)]}}
+        state = run.state()
+        state["position"] = {"epoch": 0, "seen": [int(run.steps)]}
         saved[name] = copy_of_state(state)
         trained_on.clear()
         with rank.phase("async_save"):
@@ -178,7 +179,7 @@ def checkpoint_async(rank: Rank, layout: str, staging: str) -> None:
                 checkpoint_id=rank.scratch / name,
                 planner=Slow(),
                 process_group=background,
-                **writer,
+                storage_writer=writer,
             )
         try:
             run.train(1)
@@ -247,8 +248,8 @@ def checkpoint_state(rank: Rank, layout: str, model: str, form: str) -> None:
             held = {name: v for name, v in second.held().items() if name in expected or not partial}
             check_same_state(rank, held, expected)
         with variations.attempt("the next step"):
-            ends = (copy_of_state(run.train(1).model.state_dict()) for run in (second, first))
-            check_same_state(rank, *ends, tolerance=1e-5)
+            ends = [copy_of_state(run.train(1).model.state_dict()) for run in (second, first)]
+            check_same_state(rank, ends[0], ends[1], tolerance=1e-5)
 
 
 @suite(ranks=2)

@@ -226,7 +226,7 @@ def differentiable(rank: Rank) -> None:
             weights = [own.detach() + at for at, own in enumerate(results)]
             (gradients,) = torch.autograd.grad(results, inputs, weights)
             with variations.attempt(f"differentiable {name}"):
-                mine = inputs[me].detach().clone().requires_grad_()
+                mine: Any = inputs[me].detach().clone().requires_grad_()
                 output = call(mine * 1)
                 actual = output.tolist()
                 output.backward(weights[me])
@@ -249,10 +249,9 @@ def objects(rank: Rank) -> None:
             dist.all_gather_object(received := empty(root + 1), everyone[me])
             expect_equal("it", received, everyone)
         with variations.attempt("gather_object"):
-            dist.gather_object(
-                everyone[me], received := empty(root + 1) if me == root else None, root
-            )
-            expect_equal("it", received or everyone, everyone)
+            gathered = empty(root + 1) if me == root else None
+            dist.gather_object(everyone[me], gathered, root)
+            expect_equal("it", gathered or everyone, everyone)
         with variations.attempt("broadcast_object_list"):
             dist.broadcast_object_list(
                 received := everyone[:] if me == root else empty(root + 1), root

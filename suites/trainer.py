@@ -497,9 +497,8 @@ def accelerate_operations(rank: Rank) -> None:
             with variations.attempt(name):
                 actual, expected = (torch.as_tensor(v).tolist() for v in (operation(), expected))
                 expect_equal(f"the result on rank {me}", actual, expected)
-        for size, kind in itertools.product(
-            [last, 2 * last + 2, 2 * last + 3], [list, torch.tensor]
-        ):
+        kinds: list[Any] = [list, torch.tensor]
+        for size, kind in itertools.product([last, 2 * last + 2, 2 * last + 3], kinds):
             with variations.attempt("split_between_processes", f"a {kind.__name__} of {size}"):
                 with accelerator.split_between_processes(kind(range(size))) as mine:
                     parts = from_every_rank([int(item) for item in mine])

@@ -29,8 +29,8 @@ HEAD_WIDTH = 4
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch_dim: int = 0) -> Any:
     """Causal attention over whole sequences. The third dimension holds the heads."""
     k, v = (part.repeat_interleave(q.size(2) // part.size(2), dim=2) for part in (k, v))
-    parts = (part.movedim((batch_dim, 2), (0, 1)) for part in (q, k, v))
-    mixed = F.scaled_dot_product_attention(*parts, is_causal=True)
+    q, k, v = (part.movedim((batch_dim, 2), (0, 1)) for part in (q, k, v))
+    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     return mixed.movedim((0, 1), (batch_dim, 2)).contiguous()
 
 

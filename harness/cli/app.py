@@ -50,6 +50,8 @@ def _root(
 
 for _command in _COMMANDS.split():
     importlib.import_module(f"harness.cli.{_command}").register(app)
+# Calling `app` would build this anew each time.
+_parser = typer.main.get_command(app)
 
 
 class _Output(io.FileIO):
@@ -79,7 +81,7 @@ def main() -> None:
 
 def exit_status(arguments: Sequence[str]) -> int:
     try:
-        app(arguments, prog_name="rankcheck")
+        _parser(arguments, prog_name="rankcheck")
     except UsageError as error:
         print(f"rankcheck: {Redactor(commands=[arguments]).text(str(error))}", file=sys.stderr)
         return ExitStatus.MISUSE

@@ -37,7 +37,7 @@ def _option(flag: str) -> inspect.Parameter:
     name = flag.replace("-", "_")
     spellings = dict.fromkeys([f"--{flag}", f"--{name}", *_ALSO.get(flag, ())])
     kind, default = (bool, False) if flag in _SWITCHES else (str, "")
-    annotation = Annotated[kind, Option(*spellings, hidden=True)]
+    annotation = Annotated[kind, Option(*spellings, hidden=True)]  # type: ignore[valid-type]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )

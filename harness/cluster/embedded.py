@@ -61,7 +61,7 @@ def embedded_ray() -> Iterator[dict[str, str]]:
     try:
         # Ray would import pyarrow, pydantic and starlette, to send values that we never send.
         with _variables(private), mock.patch("ray.util.serialization_addons.apply"):
-            from ray._raylet import AuthenticationTokenLoader
+            from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
             AuthenticationTokenLoader.instance().reset_cache()  # of an earlier Ray in this process
             try:
@@ -129,8 +129,9 @@ def _without_unused_services() -> Iterator[None]:
             command = [*command, *_RAYLET_OPTIONS]
         return start(command, kind, **options)
 
+    idle: dict[str, Any] = dict.fromkeys(_UNUSED_SERVICES, lambda *_, **__: None)
     with (
-        mock.patch.multiple(node.Node, **dict.fromkeys(_UNUSED_SERVICES, lambda *_, **__: None)),
+        mock.patch.multiple(node.Node, **idle),
         mock.patch.object(services, "start_ray_process", start_lightly),
         mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", _WORKER),
         mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),

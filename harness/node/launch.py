@@ -94,8 +94,8 @@ class Launch:
             descriptor = listener.fileno() if listener and local_rank == 0 else None
             self._kept.append(server.spawn(monitor.directory, task, descriptor))
         if script:
-            folders = dict.fromkeys(own.directory for own in (*self._monitors, *self._kept))
-            self._followers = [Follower(folder / LOG_FILE) for folder in folders]
+            folders = [m.directory for m in self._monitors] + [k.directory for k in self._kept]
+            self._followers = [Follower(folder / LOG_FILE) for folder in dict.fromkeys(folders)]
 
     def watch(self, seconds: float) -> NodePulse:
         """Wait this long, or until every process has gone, and say how the ranks are."""

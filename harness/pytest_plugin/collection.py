@@ -61,8 +61,8 @@ def tests_of(module: pytest.Module | pytest.Class, name: str, body: Callable[...
         __tracebackhide__ = True
         rankcheck_session.check(rankcheck_case, request.node)
 
-    test.__signature__ = inspect.signature(test, follow_wrapped=False)  # type: ignore[attr-defined]
-    test.pytestmark += getattr(body, "pytestmark", [])  # type: ignore[attr-defined]
+    test.__signature__ = inspect.signature(test, follow_wrapped=False)
+    test.pytestmark += getattr(body, "pytestmark", [])
     items = module.ihook.pytest_pycollect_makeitem(collector=module, name=name, obj=test)
     for item in items:
         item.obj, item.stash[_CASE] = test, item.callspec.params["rankcheck_case"]

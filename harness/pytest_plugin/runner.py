@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from dataclasses import replace
 
@@ -39,12 +40,9 @@ class Runner:
         session, task = self._session, self._tasks[case.id]
         self._unasked.pop(case.id, None)
         name = session.directory.case_id(case.id)
-        launched = session.run(
-            [task],
-            lambda *_: shlex.join(
-                ["pytest", item.config.cwd_relative_nodeid(item.nodeid), *self._typed]
-            ),
-        )
+        file = os.path.relpath(item.path, item.config.invocation_params.dir)
+        rerun = shlex.join(["pytest", f"{file}::{item.nodeid.partition('::')[2]}", *self._typed])
+        launched = session.run([task], lambda *_: rerun)
         # A test that pytest-timeout gave up on leaves its launch to be recorded during this one.
         attempts = [attempt for attempt in standing(launched) if attempt.case == name]
         outcomes = [

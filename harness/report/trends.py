@@ -57,7 +57,9 @@ def render_trends(history: History) -> str:
     shown = [trend for trends in by_case.values() for trend in _worth_a_row(trends)]
     shown.sort(key=lambda t: (not any(x.fails for x in t.turns), not t.turns, not t.current))
     failures = {
-        (t.stack, t.case): "".join(f"M{t.runs[n]} 0v{HEIGHT}" for n in np.flatnonzero(t.values))
+        (t.stack, t.case): "".join(
+            f"M{t.runs[n]} 0v{HEIGHT}" for n in np.flatnonzero(t.values).tolist()
+        )
         for t in history.trends
         if t.measure is None and t.values.any()
     }

@@ -16,7 +16,8 @@ from harness.model.evidence import RankReport
 
 def packages_of(ranks: Iterable[RankReport]) -> dict[str, str]:
     """Versions by canonical name, on the node of these ranks. Each folder is read only once."""
-    search = next((rank.loaded["search"] for rank in ranks if "search" in rank.loaded), [])
+    searches = (rank.loaded["search"] for rank in ranks if "search" in rank.loaded)
+    search: list[str] = next(searches, [])
     # Importing setuptools puts its private copies on the path.
     return _installed(tuple(folder for folder in search if Path(folder).name != "_vendor"))
 

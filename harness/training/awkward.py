@@ -33,6 +33,9 @@ _IGNORED = -100  # Cross-entropy's default.
 class HalfLinear(nn.Module):
     """Frozen in 16 bits inside a model of another type, as the base of a LoRA layer is."""
 
+    gains: torch.Tensor
+    order: torch.Tensor
+
     def __init__(self, size: int) -> None:
         super().__init__()
         weight = (torch.randn(size, size) / size**0.5).bfloat16()

@@ -119,8 +119,8 @@ def transposed(x: Exchange, as_list: bool = False, uneven: bool = False) -> Call
     else:
         output, data = x.output(expected), x.input(values)
         row = data.shape[1:].numel()
-        splits = [[n // row for n in sizes] if uneven else None for sizes in (received, sent)]
-        run = functools.partial(dist.all_to_all_single, output, data, *splits, x.group)
+        ins, outs = ([n // row for n in sizes] if uneven else None for sizes in (sent, received))
+        run = functools.partial(dist.all_to_all_single, output, data, outs, ins, x.group)
     ends = list(accumulate(received))
     return Call(run, output, expected, sender=lambda element: bisect.bisect(ends, element))
 

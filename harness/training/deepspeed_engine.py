@@ -112,7 +112,7 @@ class DeepSpeedTrainer(Trainer):
     @property
     def loss_scale(self) -> float:
         """What DeepSpeed will divide the gradients by."""
-        scaler = getattr(self.optimizer, "loss_scale_config", self.optimizer)
+        scaler: Any = getattr(self.optimizer, "loss_scale_config", self.optimizer)
         return float(scaler.cur_scale) if self._is_scaled else 1.0
 
     def backward(self, loss: torch.Tensor, index: int, count: int) -> None:

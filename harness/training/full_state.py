@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 from harness.training.features import require_torch
 from harness.training.job import Training
@@ -18,7 +19,7 @@ def restart_whole(job: Training, first: Trainer, start: Callable[[], Trainer]) -
     job.rank.phase("save")
     # A parameter that was never used has no optimizer state, which a strict load refuses.
     options = state_dict.StateDictOptions(full_state_dict=True, strict=False)
-    state = state_dict.get_state_dict(first.model, first.optimizer, options=options)
+    state: Any = state_dict.get_state_dict(first.model, first.optimizer, options=options)
     weights, optimizer = copy.deepcopy(state)
     job.check_exported(weights)
 

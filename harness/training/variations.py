@@ -87,7 +87,7 @@ class Variations:
         print(f"{subject}: {text}")
         culprits = getattr(error, "culprits", None) or []
         failed = FailedVariation(number, self._rank.index, subject, text, raised, culprits)
-        self._store.append("failed", json.dumps(failed) + "\n")
+        self._store.append("failed", json.dumps(failed) + "\n")  # type: ignore[attr-defined]
         self._store.add("failures", 1)
 
     def _all_come_out_of(self, number: int) -> bool:

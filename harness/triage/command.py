@@ -109,7 +109,8 @@ def _search(
     trials = Trials(
         subject.original, prober.launch, options.budget, options.minutes, single=not saved.change
     )
-    subject.regression = saved.change and _regression(saved, saved.change, prober, trials, session)
+    if saved.change:
+        subject.regression = _regression(saved, saved.change, prober, trials, session)
     complaint = (
         f"it {subject.regression.complaint}" if subject.regression else saved.failure.message
     )

@@ -130,7 +130,8 @@ class Board:
 
     def _write(self, name: str, message: object) -> None:
         partial = self._folder / f".{self.name}-{name}.partial"
-        partial.write_bytes(_adapter(type(message)).dump_json([message], warnings=False))
+        kind: type = type(message)
+        partial.write_bytes(_adapter(kind).dump_json([message], warnings=False))
         partial.replace(self._folder / name)
 
     def _read(self, name: str, kind: type[Message]) -> Message | None:

@@ -112,7 +112,7 @@ class Births:
     def _count(self, role: Role, depth: int, tensor: Tensor) -> None:
         read = role == Role.GRADIENT or not tensor.is_cpu or len(self._seen) > self._position // 2
         seconds = tensor.nbytes / _SPEED.get(tensor.device.type, _SPEED["cpu"])
-        self._tally[role, depth] += _EACH[role] + seconds * read  # type: ignore[index]
+        self._tally[role, depth] += _EACH[role] + seconds * read  # type: ignore[index, assignment]
 
     def _next(self, role: Role, name: str | None) -> Seen:
         self._position += 1

@@ -222,7 +222,7 @@ class Job:
             (norm.detach().reshape(()) if isinstance(norm, Tensor) else norm, None, 1)
         ]
         if self._parameters.due(self.steps + 1):
-            hidden = [group | {"params": []} for group in groups]
+            hidden: list[dict[str, Any]] = [group | {"params": []} for group in groups]
             self._parameters.about_to_update(self._held(), hidden)
 
     def update_ends(self, optimizer: Any) -> None:

@@ -21,7 +21,8 @@ from harness.rank.hooks.job import Job
 from harness.rank.imports import after_import
 from harness.rank.signature import METHODS, POINT_TO_POINT
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 class Torch:

@@ -30,7 +30,7 @@ def _attach():  # type: ignore[no-untyped-def]
 sys.path[:] = [entry for entry in sys.path if entry != _here]
 if sys.version_info >= (3, 10) and "RANKCHECK_COMMAND" in os.environ:
     try:  # noqa: SIM105
-        _attach()  # type: ignore[no-untyped-call]
+        _attach()
     except Exception:
         pass
 
