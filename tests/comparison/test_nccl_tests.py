@@ -286,7 +286,7 @@ def test_other_folders_are_refused(tmp_path):
         harness.load(folder(tmp_path / "notes", {"a.txt": "hello"}))
     write_run(tmp_path / "runs" / "one", [attempt(CASE, "s")])
     with pytest.raises(UsageError, match=r"Did you mean .*one"):
-        harness.load(folder(tmp_path / "runs", {"a.log": table()}))
+        compare(folder(tmp_path / "runs", {"a.log": table()}))
 
 
 def test_versions_in_one_file_are_stacks_and_repeated_tables_are_launches(load):

@@ -83,7 +83,7 @@ def test_a_job_has_no_time_limit_unless_it_is_given_one(project):
 def test_triage_repeats_a_launch_line_as_it_was_typed(project):
     fake = FakeCluster(raises)
     assert fake.rankcheck("exec", "--out", "run", "--", "sh", "run.sh", "a").status == 1
-    finished = fake.rankcheck("triage", "run")
+    finished = fake.rankcheck("triage", "run", "run[nodes=1]")
     assert "-- sh run.sh a" in finished.output
     assert {order.case.id for order in fake.orders} == {"run[nodes=1]"}
 
