@@ -119,7 +119,7 @@ def notes_of(result: Comparison) -> Iterator[str]:
         yield (
             f"No speed verdict for launches that shared nodes or GPUs, or were profiled "
             f"({plural(len(shared), 'case')}). --repeat or --profile bench gives each case "
-            "its nodes to itresult."
+            "its nodes to itself."
         )
     unsettled = (change for change in result.changes if not change.minor)
     totals = sorted((c.launches or 0) + c.more_repeats for c in unsettled if c.more_repeats)
