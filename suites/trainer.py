@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils.data import DataLoader
@@ -329,7 +330,9 @@ def trainer_save(rank: Rank, model: str) -> None:
     directory = rank.scratch / "output" / "checkpoint-1"
     share_files(rank, directory)
     with Variations(rank) as variations:
-        with variations.attempt("from_pretrained"):
+        # Otherwise it downloads kernels from the Hub, and only its weights are read.
+        offline = mock.patch.dict(os.environ, USE_HUB_KERNELS="NO")
+        with variations.attempt("from_pretrained"), offline:
             loaded = weights_of(type(network).from_pretrained(directory))
             expect_equal("the list of parameters", list(loaded), list(first.steps[0].weights))
             check_close(rank, loaded, first.steps[0].weights, 0, "loaded")
