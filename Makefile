@@ -12,7 +12,7 @@ NCCL_TESTS ?= nccl
 .PHONY: run test test-fast test-all test-nccl stand-in-gpus test-gpu test-stacks lint bench mutants
 
 run: .venv/installed
-	$(BIN)/python -m harness run $(ARGS)
+	$(BIN)/python -m harness run $(or $(ARGS),--matrix pinned-torch.yaml)
 
 test: .venv/tools
 	$(BIN)/python -m pytest
