@@ -38,6 +38,7 @@ _LAZY_IMPORTS = {
         "torch.distributed.tensor",
         "torch.distributed.tensor.parallel",
         "torch.distributed._tensor",
+        "tabulate",  # at torch's exit
     ],
     "deepspeed": [
         "torch._inductor.compile_fx",
