@@ -127,7 +127,7 @@ def bounded(steps, hooks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=40)
-    parser.add_argument("--batch", type=int, default=8, help="choose it for a step of 100 ms")
+    parser.add_argument("--batch", type=int, default=16, help="choose it for a step of 100 ms")
     parser.add_argument("--steps", type=int, default=1_000_000)
     options = parser.parse_args()
     torch.set_num_threads(1)

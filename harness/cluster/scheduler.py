@@ -259,6 +259,7 @@ class Scheduler:
             pass
         except BaseException as error:
             self._inbox.put(error)
+            self._inbox.put(ended)  # or `cancel` would wait for it
 
     def _take_turn(self, placed: _Placed, turn: Turn) -> tuple[LaunchEvidence, NodeLost | None]:
         backend, clients = turn.backend or self._cluster.backend, [h.client for h in placed.nodes]

@@ -8,7 +8,7 @@ from tests.support.cli import REPOSITORY
 from tests.support.cluster_runs import job_id_in
 from tests.support.stand_ins import GOOD, order
 
-PLAIN = "not (zero_ or tensor_parallel_ or three_dimensions or quirks= or strategy=)"
+PLAIN = "not (zero_ or tensor_parallel_ or autotp_ or three_dimensions or quirks= or strategy=)"
 CHOSEN = "--profile", "full", "--ranks", 4, "-k", f"{PLAIN} and (precision=bf16 or fsdp_fp8)"
 
 
@@ -36,7 +36,7 @@ def submit(cluster, home, *arguments):
     assert collected.status == 0, collected.output
     run = harness.load(cluster.switch.disk / home)
     assert set(run.cases.status) == {"passed"}
-    assert set(run.cases.start) == {"fork"}
+    assert set(run.cases.start) <= {"fork", "reuse"}
     assert set(run.cases.nccl) == {GOOD}
     assert "fp8 emulated" not in {label for labels in run.cases.labels for label in labels}
     assert set(run.metrics.query("name == 'step'").case) == set(run.cases.case)

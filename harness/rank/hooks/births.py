@@ -21,7 +21,7 @@ from harness.rank.hooks.guard import Guard
 _MOST_BYTES = 64 << 20
 _MOST_SEEN = 20_000
 # Estimates of the cost: seconds a tensor, by role, and bytes a second.
-_EACH = {Role.OUTPUT: 4e-6, Role.BACKWARD: 6e-6, Role.GRADIENT: 10e-6}
+_EACH = {Role.OUTPUT: 4e-6, Role.BACKWARD: 6e-6, Role.GRADIENT: 35e-6}
 _SPEED = {"cpu": 8e9, "cuda": 1.5e12}
 _SHARE_OF_STEP, _LEAST_BUDGET = 0.008, 8e-4
 _EVERY_DEPTH = 1000
