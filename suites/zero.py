@@ -352,6 +352,7 @@ LOOPS: dict[str, tuple[type[DeepSpeedTrainer], str]] = {
     "evaluate": (Evaluating, "backward"),
     "plain-backward": (PlainBackward, "scale"),
     "own-boundary": (OwnBoundary, "no_sync"),
+    "undeclared-accumulation": (OwnBoundary, "no_sync"),
     "no-sync": (Unsynchronized, "no_sync"),
     "one-backward": (OneBackward, "backward"),
 }
@@ -396,7 +397,10 @@ def zero_loops(
             )
     elif loop == "leaf-modules":  # Each block's parameters are fetched together.
         deepspeed.utils.set_z3_leaf_modules(network, [type(network.blocks[0])])
-    job.check(kind(job, zero_config(job, stage, **offloading(rank, offload)), network))
+    config = zero_config(job, stage, **offloading(rank, offload))
+    if loop == "undeclared-accumulation":  # Only the loop knows how many microbatches there are.
+        config["gradient_accumulation_steps"] = 1
+    job.check(kind(job, config, network))
     job.record_errors()
 
 

@@ -206,7 +206,11 @@ class Function:
                 space.row(at) for at, case in ids if space.allowed[at] == "1" and choice.names(case)
             )
         if choice.profile == "full":
-            together.append(grid.group(self.declared.together))
+            together.append(group := grid.group(self.declared.together))
+            # Each with the other axes at their first value, so that no other bug can hide its own.
+            for mix in space.mixes(group) if group else ():
+                values = dict(zip(group, mix, strict=True))
+                given.append(tuple(values.get(axis, 0) for axis in range(len(space.sizes))))
             quick = replace(choice, profile="quick")
             if choice.expression is None and (narrower := self.grid(quick, sizes)):
                 given += map(grid.row, self._sample(narrower, quick, sizes))

@@ -85,7 +85,9 @@ def test_quick_holds_pairs_and_full_holds_quick_triples_and_what_goes_together(p
     pairs = list(itertools.combinations(axes, 2))
     assert len(quick) == 12 and held(quick, pairs) == held(every, pairs)
     groups = [*itertools.combinations(axes, 3), ("stage", "precision", "steps", "clip")]
-    assert len(full) < 55 and held(full, groups) == held(every, groups)
+    assert len(full) < 80 and held(full, groups) == held(every, groups)
+    plain = {"offload": False, "kind": "int", "optimizer": "sgd"}.items()
+    assert sum(case.ranks == 2 and plain <= case.params.items() for case in full) == 4 * 3 * 2 * 2
     assert {case.id for case in quick} < {case.id for case in full} < {case.id for case in every}
 
 
