@@ -115,6 +115,8 @@ class Run:
             {"params": [p for p in trained if p.ndim > 1]},
             {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
         ]
+        if kind == "frozen":  # As when a script gives those layers a rate of their own.
+            groups.append({"params": [], "lr": 0.001})
         self.optimizer = torch.optim.AdamW(groups, lr=0.01, eps=1e-3, weight_decay=0.1)
 
     def train(self, steps: int) -> Run:

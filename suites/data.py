@@ -36,6 +36,7 @@ SHARINGS: dict[str, dict[str, bool]] = {
     "dispatched": {"dispatch_batches": True},
     "dispatched-seedable": {"dispatch_batches": True, "use_seedable_sampler": True},
     "batch-sampler": {"use_seedable_sampler": True},
+    "own-sampler": {},
     "stream": {},
     "sharded-stream": {"dispatch_batches": False},
 }
@@ -118,6 +119,9 @@ def prepare(
     elif sharing == "batch-sampler":
         order = RandomSampler(data) if shuffle else range(size)
         loader = DataLoader(data, batch_sampler=BatchSampler(order, BATCH, drop_last))
+    elif sharing == "own-sampler":  # Any that shuffles by `set_epoch` would do.
+        own: Any = DistributedSampler(data, 1, 0, shuffle, options.get("data_seed", seed))
+        loader = DataLoader(data, BATCH, sampler=own, drop_last=drop_last)
     else:
         batch = BATCH * (rank.world_size if sharing == "split" else 1)
         loader = DataLoader(data, batch, shuffle=shuffle, drop_last=drop_last)
@@ -156,7 +160,8 @@ def accelerate_order(rank: Rank, sharing: str) -> None:
         return [read(loader) for _ in range(3)]
 
     # A seedable sampler takes each rank's own seed, unless it is given one.
-    shared = {"data_seed": rank.seed} if "use_seedable_sampler" in SHARINGS[sharing] else {}
+    seedable = sharing == "own-sampler" or "use_seedable_sampler" in SHARINGS[sharing]
+    shared = {"data_seed": rank.seed} if seedable else {}
     with Variations(rank) as variations:
         with variations.attempt("order"):
             check_order(epochs, rank.seed)
