@@ -128,8 +128,11 @@ class DeepSpeedTrainer(Trainer):
     def gradients(self) -> NamedTensors:
         from deepspeed.utils import safe_get_full_grad
 
+        whole = _whole_gradients(self.optimizer)
         for name, parameter in named_parameters(self.engine.module):
-            gradient = safe_get_full_grad(parameter) if parameter.requires_grad else parameter.grad
+            gradient = whole.get(parameter, parameter.grad)
+            if parameter.requires_grad and not whole:
+                gradient = safe_get_full_grad(parameter)
             yield name, None if gradient is None else gradient.float() / self.loss_scale
 
     def parameters(self) -> NamedTensors:
@@ -180,3 +183,11 @@ def _masters_without_zero(optimizer: Any) -> dict[torch.Tensor, torch.Tensor]:
     if type(optimizer).__name__ != "FP16_UnfusedOptimizer":
         return {}
     return dict(zip(chain(*optimizer.fp16_groups), chain(*optimizer.fp32_groups), strict=True))
+
+
+def _whole_gradients(optimizer: Any) -> dict[torch.Tensor, torch.Tensor]:
+    """Of bf16 accumulated in float32, where some releases' reader gives the last microbatch's."""
+    if type(optimizer).__name__ != "BF16_Optimizer":
+        return {}
+    pairs = zip(chain(*optimizer.bf16_groups), chain(*optimizer.fp32_groups_gradients), strict=True)
+    return {parameter: gradient.view_as(parameter) for parameter, gradient in pairs}
