@@ -4,6 +4,7 @@ import pytest
 
 import harness
 from tests.suites import layer_faults
+from tests.support.cli import REPOSITORY
 
 pytestmark = pytest.mark.thorough
 
@@ -13,14 +14,17 @@ SUITES = "collectives dtensor checkpoint pipeline data trainer moe ulysses".spli
 def run(gpus, *arguments):
     finished = gpus.rankcheck("run", *arguments, "--backend", "nccl", "--out", "run", timeout=1800)
     assert finished.status == 0, finished.output
-    cases = harness.load(gpus.cwd / "run").cases
-    assert set(cases.status) == {"passed"}, finished.output
-    return cases
+    return harness.load(gpus.cwd / "run").cases
 
 
-def test_the_quick_cases_pass(gpus):
-    assert set(run(gpus, *SUITES, "--ranks", 2).suite) == set(SUITES)
+def test_the_quick_cases_pass_but_for_torchs_own_bug(gpus):
+    cases = run(gpus, *SUITES, "--ranks", 2)
+    assert set(cases.suite) == set(SUITES)
+    others = cases.query("status != 'passed'")
+    assert [*zip(others.call, others.bugs, strict=True)] == [("gather", ["pytorch#128066"])]
+    assert gpus.python(REPOSITORY / "reproducers/pytorch_128066.py").status == 1
 
 
 def test_every_planted_fault_is_caught(gpus):
-    assert set(run(gpus, layer_faults.__file__).fault) == set(layer_faults.FAULTS)
+    cases = run(gpus, layer_faults.__file__)
+    assert set(cases.status) == {"passed"} and set(cases.fault) == set(layer_faults.FAULTS)
