@@ -18,6 +18,8 @@ from _common import show
 
 from harness.comparison.history.digest import digest_of
 from harness.model.records import Metric, RankResult
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.made_up_histories import write_night
 from tests.support.made_up_runs import attempt
 from tests.support.simulated_histories import MACHINES, normal, shifts_in
