@@ -104,6 +104,9 @@ class Run:
 
     def train(self, **options: Any) -> Run:
         self.trainer.train(**options)
+        if self.arguments.deepspeed:
+            wrapper = type(self.trainer.model_wrapped).__name__
+            expect_equal("what trained the model", wrapper, "DeepSpeedEngine")
         return self
 
     def epochs(self) -> list[Epoch]:
@@ -178,8 +181,7 @@ def trainer_deepspeed(rank: Rank, model: str, stage: int) -> None:
     samples = new_samples(model, 9 * BATCH * rank.world_size, rank.seed)
     options: dict[str, Any] = {"gradient_accumulation_steps": 3, "max_grad_norm": 0.0}
     with own_deepspeed_groups(rank):
-        # Trainer leaves DeepSpeed out if it is told to use the CPU.
-        check_training(rank, model, samples, deepspeed=config, use_cpu=False, **options)
+        check_training(rank, model, samples, deepspeed=config, **options)
 
 
 def summed_loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: int) -> torch.Tensor:
