@@ -210,6 +210,7 @@ def three_dimensions(rank: Rank, precision: str, quirks: str) -> None:
     job = AwkwardTraining(rank, quirks, precision, data=data, microbatches=2)
     network = job.model()
     split_blocks(network, mesh["tp"], sequence_parallel=True)
+    network.freeze()  # After the split. tensor_parallel_frozen has the other order.
     shard_blocks(job, network, mesh["replicate", "shard"])
     job.check(job.trainer(network, max_norm=MAX_NORM), steps=2)
     job.record_errors()
