@@ -49,7 +49,7 @@ def test_a_sweep_lines_up_with_an_nccl_tests_table(tmp_path):
 
 
 def test_a_choice_that_cant_be_checked_is_a_skip_and_no_pass(tmp_path):
-    chosen = "-k", "all_reduce", "-p", "dtype=int32", "-p", "op=avg"
+    chosen = "-k", "all_reduce and not strided_buffers", "-p", "dtype=int32", "-p", "op=avg"
     finished, results = run(tmp_path, "--ranks", 2, *chosen)
     assert finished.status == 3, finished.output
     assert "only in floating point" in results.cases["message"].item()
