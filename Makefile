@@ -47,6 +47,7 @@ mutants: .venv/tools
 
 bench: .venv/tools
 	for script in benchmarks/[a-z]*.py; do echo "== $$script"; $(BIN)/python $$script || exit; done
+	$(BIN)/python -m harness run benchmarks/architectures.py --reuse
 
 # torch goes first, or DeepSpeed would pull in whichever is newest.
 .venv/installed: pyproject.toml
