@@ -32,8 +32,11 @@ from harness.rank.suite_file import import_suite, restore
 def run_body(spec: dict[str, Any], listener: int | None, journal: Journal) -> None:
     journal.write("loaded", **loaded(None))
     _forget_the_server()
+    unimported = set(spec["needs"]) - sys.modules.keys()
     for need in spec["needs"]:
         importlib.import_module(need)
+    if unimported:  # A failure is matched to a library's known bugs by its version.
+        journal.write("loaded", **loaded(None))
     bodies_in = functools.cache(import_suite)
     bodies_in(spec["file"])
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -201,3 +202,14 @@ for _ in range(2):
 """
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=REPOSITORY, text=True)
     assert printed.splitlines() == ["127.0.0.1 works"] * 2
+
+
+def test_a_fresh_rank_that_fails_has_named_the_versions_of_its_needs(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from harness import suite\n"
+        "@suite(ranks=1, needs='accelerate')\n"
+        "@suite.options(start='fresh')\n"
+        "def fails(rank): raise ValueError\n"
+    )
+    assert rankcheck("run", "mine.py", "--out", "run", cwd=tmp_path).status == 1
+    assert harness.load(tmp_path / "run").stacks["accelerate"].item() == version("accelerate")
