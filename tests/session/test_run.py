@@ -204,6 +204,7 @@ for _ in range(2):
     assert printed.splitlines() == ["127.0.0.1 works"] * 2
 
 
+@pytest.mark.slow
 def test_a_fresh_rank_that_fails_has_named_the_versions_of_its_needs(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from harness import suite\n"
