@@ -8,6 +8,8 @@ TORCH ?= torch==2.13.0
 NCCL_TORCH ?= torch==2.14.1 nvidia-cuda-crt==13.0.*
 # Which tests `make test-nccl` runs. CI's part is: NCCL_TESTS='nccl and not thorough'
 NCCL_TESTS ?= nccl
+# Ranks would take it for one of NCCL's settings.
+unexport NCCL_TESTS
 
 .PHONY: run test test-fast test-all test-nccl stand-in-gpus test-gpu test-stacks lint bench mutants
 
