@@ -15,9 +15,10 @@ atexit.register(lambda: os.environ["RANK"] == "1" and ctypes.string_at(0))
 def test_the_quick_cases_pass_but_for_torchs_bugs_and_cover_both_meshes(tmp_path):
     chosen = "--ranks", 4, "-p", "device_id=false,true"  # quick alone takes only true
     run = rankcheck("run", "dtensor", "--backend", "gloo", *chosen, "--out", "run", cwd=tmp_path)
+    assert run.status == 1, run.output
     cases = harness.load(tmp_path / "run").cases
     others = cases.query("status != 'passed'")
-    assert {(family, *bugs) for family, bugs in zip(others.family, others.bugs, strict=True)} <= {
+    assert {(family, *bugs) for family, bugs in zip(others.family, others.bugs, strict=True)} == {
         ("indexing", "pytorch:dtensor-embedding"),
         ("chains", "pytorch:dtensor-norm-sum"),
     }, run.output
