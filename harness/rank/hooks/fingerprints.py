@@ -10,7 +10,7 @@ import math
 import random
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +22,13 @@ from harness.rank.hooks.thinning import Thinned
 _SAMPLE = 4096
 _MOST_ROWS = 60_000
 _FEWEST_STEPS = 8
-_NUMBERS = 4  # of one tensor
 _TF32 = 2**-10
+
+
+class _Taken(NamedTuple):
+    elements: int
+    sampled: int
+    numbers: tuple[Tensor, Tensor, Tensor]  # the checksum, the squared norm, both projections
 
 
 class Fingerprinter:
@@ -31,9 +36,8 @@ class Fingerprinter:
         self._readback = readback
         self._indexes: dict[tuple[Role, str], int] = {}
         self._rows: Thinned | None = None  # sized once a step has shown how many rows it has
-        self._taken: list[tuple[int, int, int]] = []  # an index, the elements, those sampled
-        self._values: list[Tensor] = []
-        self._last: tuple[Any, int, int] = None, 0, 0
+        self._taken: list[tuple[int, _Taken]] = []  # each with its index
+        self._last: tuple[Any, int, _Taken] | None = None  # an output, and its version
         self._epsilon = 0.0
         self.on = True  # in this step
 
@@ -43,43 +47,52 @@ class Fingerprinter:
         if len(self._taken) >= _MOST_ROWS:
             return
         index = self._indexes.setdefault((role, name), len(self._indexes))
-        version = -1 if part.is_inference() else part._version
-        if role == Role.OUTPUT and self._last[0] is tensor and self._last[1] == version:
-            self._taken.append((index, *self._taken[self._last[2]][1:]))
-            self._values += self._values[_NUMBERS * self._last[2] :][:_NUMBERS]
+        if role != Role.OUTPUT:
+            self._taken.append((index, self._measure(part)))
             return
-        if role == Role.OUTPUT:
-            self._last = tensor, version, len(self._taken)
-        flat = part.reshape(-1)
-        wide = flat if part.dtype in (torch.float32, torch.float64) else flat.float()
-        if part.is_floating_point():
-            self._epsilon = max(self._epsilon, _epsilon(part.dtype, part.is_cuda))
+        version = -1 if part.is_inference() else part._version
+        if not (self._last and self._last[0] is tensor and self._last[1] == version):
+            self._last = tensor, version, self._measure(part)
+        self._taken.append((index, self._last[2]))
+
+    def _measure(self, part: Tensor) -> _Taken:
+        """Each call into torch costs more than the sums of most tensors, so it makes few."""
+        wide = flat = tensors.flat(part)
+        dtype, size = flat.dtype, flat.numel()
+        if dtype is not torch.float32 and dtype is not torch.float64:
+            wide = flat.float()
+        if dtype.is_floating_point:
+            self._epsilon = max(self._epsilon, _epsilon(dtype, flat.is_cuda))
         # An odd stride doesn't stay in one column.
-        sample = wide[:: -(-len(wide) // _SAMPLE) | 1].float()
+        sample = wide[:: -(-size // _SAMPLE) | 1] if size > _SAMPLE else wide
+        sample, sampled = sample.float(), sample.numel()
         with torch._C._DisableAutocast():
-            projections = torch.mv(_directions(part.device, len(sample)), sample).unbind()
-        self._taken.append((index, len(wide), len(sample)))
-        self._values += tensors.checksum(flat), _norm(wide), *projections
+            projections = torch.mv(_directions(flat.device, sampled), sample)
+        # The CPU's own norm adds up in one run, and loses digits over a large tensor.
+        squares = torch.dot(wide, wide) if flat.is_cpu else torch.linalg.vector_norm(wide).square()
+        return _Taken(size, sampled, (tensors.checksum(flat), squares, projections))
 
     def end_step(self, step: int) -> None:
         if self._rows is None:
-            rows = len({index for index, _, _ in self._taken})
+            rows = len({index for index, _ in self._taken})
             half = max(_FEWEST_STEPS, _MOST_ROWS // (2 * rows + 1))
             self._rows = Thinned(half, head=half)
         if self.on:
-            self._readback.later(self._values, partial(self.record, step, self._taken))
-        self._taken, self._values, self._last = [], [], (None, 0, 0)
+            sizes = [(index, taken.elements, taken.sampled) for index, taken in self._taken]
+            numbers = [number for _, taken in self._taken for number in taken.numbers]
+            self._readback.later(numbers, partial(self.record, step, sizes))
+        self._taken, self._last = [], None
         self.on = self._rows.keeps(step + 1)
 
-    def record(self, step: int, taken: Sequence[tuple[int, int, int]], values: list[float]) -> None:
+    def record(self, step: int, sizes: Sequence[tuple[int, int, int]], values: list[Any]) -> None:
         """A module's parameters, and its calls within a step, add up to one row."""
         rows: dict[int, list[Any]] = {}
-        for place, (index, size, sampled) in enumerate(taken):
-            bits, norm, *projections = values[_NUMBERS * place : _NUMBERS * (place + 1)]
+        for place, (index, size, sampled) in enumerate(sizes):
+            bits, squares, projections = values[3 * place : 3 * place + 3]
             row = rows.setdefault(index, [index, 0, 0, 0.0, 0.0, 0.0])
             row[1] += size
             row[2] = (row[2] + int(bits)) % 2**32
-            row[3] = math.hypot(row[3], norm)
+            row[3] = math.hypot(row[3], math.sqrt(squares))
             for column, value in enumerate(projections, 4):
                 row[column] += value * math.sqrt(size / sampled)
         short = [[*row[:3], *(float(f"{x:.8g}") for x in row[3:])] for row in rows.values()]
@@ -90,13 +103,6 @@ class Fingerprinter:
             return None
         names: list[list[str]] = [list(key) for key in self._indexes]
         return Fingerprints(names, self._rows.curve(), self._epsilon, pipelined)
-
-
-def _norm(flat: Tensor) -> Tensor:
-    """The CPU's own norm adds up in one run, and loses digits over a large tensor."""
-    if flat.is_cpu and len(flat) > _SAMPLE:
-        return torch.dot(flat, flat).sqrt()
-    return torch.linalg.vector_norm(flat)
 
 
 def _epsilon(dtype: torch.dtype, on_gpu: bool) -> float:

@@ -18,16 +18,20 @@ Mark = Any
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 _DEEPEST = 3
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def plain(value: Any) -> Tensor | None:
     """This rank's elements, if they are there to be read in the ordinary way."""
-    value = getattr(value, "_local_tensor", value)
-    if isinstance(value, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(value):
-        value = value.data
-    if type(value) is not Tensor or value.layout != torch.strided or value.is_nested:
+    if type(value) not in _PLAIN:
+        value = getattr(value, "_local_tensor", value)
+        if isinstance(value, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(value):
+            value = value.data
+    if type(value) not in _PLAIN or value.layout is not torch.strided or value.is_nested:
         return None
-    return value.detach() if value.numel() and not value.is_meta and allocated(value) else None
+    if not value.numel() or value.is_meta or not allocated(value):
+        return None
+    return value.detach() if value.requires_grad else value
 
 
 def allocated(tensor: Tensor) -> bool:
@@ -54,10 +58,14 @@ def shards(tensor: Any) -> int:
     return math.prod(tensor.device_mesh.size(i) for i, p in placements if not p.is_replicate())
 
 
+def flat(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride() == (1,) else tensor.contiguous().view(-1)
+
+
 def checksum(tensor: Tensor) -> Tensor:
     """Of every bit. Integers add up alike in any order, and so on any device."""
     kind = _INTEGERS.get(tensor.element_size(), torch.int32)
-    return tensor.reshape(-1).contiguous().view(kind).sum(dtype=kind)
+    return flat(tensor).view(kind).sum(dtype=kind)
 
 
 def digest(values: object) -> int:
@@ -84,11 +92,11 @@ def _each(tensors: Sequence[Tensor], function: Callable[..., Sequence[Tensor]]) 
     return [results[index] for index in range(len(tensors))]
 
 
-def _alike(values: Sequence[Number]) -> list[list[int]]:
+def _alike(values: Sequence[Number], same_shape: bool = False) -> list[list[int]]:
     groups = defaultdict(list)
     for index, value in enumerate(values):
         if isinstance(value, Tensor):
-            groups[value.device, value.dtype].append(index)
+            groups[value.device, value.dtype, same_shape and value.shape].append(index)
     return list(groups.values())
 
 
@@ -126,9 +134,9 @@ class Readback:
         then: Callable[[list[float]], None],
         marks: Sequence[Mark] = (),
     ) -> None:
-        """Call `then` with the values as floats, and only once the marks have been passed."""
+        """Call `then` with the values as floats, or lists of them, once the marks are passed."""
         copies, events = [], [item for item in marks if not isinstance(item, float)]
-        for places in _alike(values):
+        for places in _alike(values, same_shape=True):
             packed = torch.stack([values[index] for index in places])  # type: ignore[misc]
             copies.append((places, packed.to("cpu", non_blocking=packed.is_cuda)))
             if packed.is_cuda:
