@@ -48,7 +48,7 @@ mutants: .venv/tools
 	$(BIN)/python -m tests.mutants $(ARGS)
 
 bench: .venv/tools
-	for script in benchmarks/[a-z]*.py; do echo "== $$script"; $(BIN)/python $$script || exit; done
+	for script in $$(grep -l __main__ benchmarks/*.py); do echo "== $$script"; $(BIN)/python $$script || exit; done
 	$(BIN)/python -m harness run benchmarks/architectures.py --reuse
 
 # torch goes first, or DeepSpeed would pull in whichever is newest.

@@ -40,7 +40,7 @@ def run_cases(session: Session, request: Request, plan: Plan) -> str | None:
     display, path = session.display, session.directory.path
     display.live = True
     try:
-        total = 0
+        total = display.total  # An exploration comes here for each batch.
         for tasks in _batches(session, request, plan):
             total += sum(len(task.turns) for task in tasks)
             with display.following(total, len(plan.stacks) > 1, session.running):

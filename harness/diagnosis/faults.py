@@ -90,6 +90,8 @@ def raised_fault(evidence: RankEvidence, error: Raised) -> Fault:
         text = text or f"an assertion failed at {error.where}"
         return Fault(evidence, Failure.WRONG_RESULT, Cause.WRONG_RESULT, text, error=error)
     what = f"raised {error.type}" + (f": {text}" if text else "")
+    if error.function and not text:  # Nothing else tells one bare `assert` from another.
+        what += f" (in {error.function})"
     symptom = find_cause(error.traceback or error.message)
     if symptom is None and "NCCL" in error.message:
         symptom = find_cause(evidence.log)

@@ -74,6 +74,7 @@ class Raised:
     own: bool = False  # raised by the user's code, not inside a library
     check: bool = False  # a failed check of a result, rather than an error
     culprits: tuple[int, ...] | None = None  # as the check itself named them
+    function: str = ""  # that raised it
 
 
 @dataclass(frozen=True, slots=True)

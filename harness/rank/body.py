@@ -30,13 +30,18 @@ from harness.rank.suite_file import import_suite, restore
 
 
 def run_body(spec: dict[str, Any], listener: int | None, journal: Journal) -> None:
-    journal.write("loaded", **loaded(None))
+    def report_loaded() -> None:
+        journal.write("loaded", **loaded(None))
+
+    report_loaded()
+    # A failure is matched to a library's known bugs by its version, whenever it was imported.
+    journal.at_failure.append(report_loaded)
     _forget_the_server()
     unimported = set(spec["needs"]) - sys.modules.keys()
     for need in spec["needs"]:
         importlib.import_module(need)
-    if unimported:  # A failure is matched to a library's known bugs by its version.
-        journal.write("loaded", **loaded(None))
+    if unimported:  # A crash or a hang gives no later chance.
+        report_loaded()
     bodies_in = functools.cache(import_suite)
     bodies_in(spec["file"])
 

@@ -59,7 +59,8 @@ def run_rank(directory: Path, listener: int | None, launcher_arguments: Sequence
             journal.write("error", **describe_error(error, journal.phase))
         print_error(error)
         for update in journal.at_failure:
-            update()
+            with contextlib.suppress(OSError):
+                update()
         time.sleep(_LINGER_SECONDS)
         # A real exit with collectives in flight would only add a second, misleading failure.
         sys.stdout.flush()

@@ -47,6 +47,7 @@ def describe_error(error: BaseException, phase: str) -> dict[str, Any]:
         "message": _message(error)[:_LONGEST_TEXT],
         "traceback": _format(error)[-_LONGEST_TEXT:],
         "where": own_line(frames),
+        "function": frames[0][2] if frames else "",
         "phase": phase,
         "check": check,
         "culprits": as_ranks(getattr(error, "culprits", None))

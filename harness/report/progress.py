@@ -59,7 +59,7 @@ class Display:
         self._progress: Progress | None = None
         self._speaker: tuple[str, str] | None = None
         self._redrawn = 0.0
-        self._total = self._done = 0
+        self.total = self._done = 0
         self._name_stacks = False
 
     def say(self, text: str) -> None:
@@ -69,7 +69,7 @@ class Display:
         """Show a job's output as it would appear under torchrun, and return it for the record."""
         text = "".join(self._as_lines(piece) for piece in output)
         if self.live and text:
-            if self._total > 1 and self._speaker != (case, stack):
+            if self.total > 1 and self._speaker != (case, stack):
                 self._speaker = case, stack
                 self.say(f"--- {case}" + f" on {stack}" * self._name_stacks)
             self.say(text.removesuffix("\n"))
@@ -86,7 +86,7 @@ class Display:
     def following(
         self, total: int, name_stacks: bool, running: Callable[[], list[str]]
     ) -> Iterator[None]:
-        self._total, self._name_stacks = total, name_stacks
+        self.total, self._name_stacks = total, name_stacks
         if not self.console.is_terminal:
             yield
             return
@@ -94,7 +94,7 @@ class Display:
         self._progress = Progress(
             *columns, console=self.console, transient=True, refresh_per_second=2
         )
-        self._progress.add_task("", total=total)
+        self._progress.add_task("", total=total, completed=self._done)
         with self._progress:
             yield
 
@@ -102,7 +102,7 @@ class Display:
         self._done += not attempt.retried
         if self._progress is not None:
             self._progress.update(self._progress.task_ids[0], completed=self._done)
-        line = Text(f"[{self._done:>{len(str(self._total))}}/{self._total}] ")
+        line = Text(f"[{self._done:>{len(str(self.total))}}/{self.total}] ")
         line.append(f"{heading(attempt):<7}", STYLES[attempt.status])
         rest = f" {attempt.case}" + (f" on {attempt.stack}" if self._name_stacks else "")
         if attempt.labels:

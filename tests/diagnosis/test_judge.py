@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from harness.diagnosis.faults import fault_of
 from harness.diagnosis.judge import judge, undiagnosed
-from harness.model.evidence import LaunchEvidence, Obstacle, Stopped
+from harness.model.evidence import LaunchEvidence, Obstacle, Raised, Stopped
 from harness.model.orders import Task, Turn
 from harness.model.specs import Case, Stack
 from tests.diagnosis.scenarios import KEY_ERROR, SCENARIOS, left, raising, ran, rank
@@ -74,3 +75,11 @@ def test_what_could_not_be_diagnosed_never_passes(result, expected):
 
 if __name__ == "__main__":
     print("\n\n".join(map(spelled, SCENARIOS)))
+
+
+def test_an_exception_without_a_message_is_told_by_its_function():
+    def told(message):
+        return fault_of(raising(0, Raised("AssertionError", message, function="shard"))).what
+
+    assert told("") == "raised AssertionError (in shard)"
+    assert told("uneven") == "raised AssertionError: uneven"

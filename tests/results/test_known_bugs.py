@@ -116,6 +116,7 @@ def failed(*symptoms, case="zero[ranks=2,stage=0]", failure="wrong-result"):
         ("mean: with Shard(0), error 1", "mean: with Partial, is missing", False),
         ("mean: with Shard(0), error 1", "mean: rank 0 raised KeyError: 3", True),
         ("raised OSError: no /tmp/a1/x at 0x7f", "raised OSError: no /tmp/b/x at 0x8e", False),
+        ("raised AssertionError", "raised AssertionError (in shard)", False),
         ("raised OSError: no file", "raised OSError: no space", True),
     ],
 )
@@ -155,5 +156,6 @@ def test_an_entry_is_whole_and_has_a_reproducer_that_needs_no_rankcheck(bug):
     assert bug.fixed is None or bug.fixed not in SpecifierSet(bug.releases)
     for sign in bug.signs:
         compile_selection(sign.cases or "any")
-        for unrelated in ("raised KeyError: 'x'", "died of SIGSEGV in run", "a: is not finite"):
+        bare = "raised AssertionError", "raised AssertionError (in step)"
+        for unrelated in ("raised KeyError: 'x'", "died of SIGSEGV", "a: is not finite", *bare):
             assert not re.search(sign.line, unrelated)

@@ -205,12 +205,15 @@ for _ in range(2):
 
 
 @pytest.mark.slow
-def test_a_fresh_rank_that_fails_has_named_the_versions_of_its_needs(tmp_path):
+@pytest.mark.parametrize(
+    ("needs", "body"), [("accelerate", "import os; os.abort()"), ((), "import accelerate; 1 / 0")]
+)
+def test_a_fresh_rank_that_fails_has_named_the_libraries_it_imported(tmp_path, needs, body):
     (tmp_path / "mine.py").write_text(
         "from harness import suite\n"
-        "@suite(ranks=1, needs='accelerate')\n"
+        f"@suite(ranks=1, needs={needs!r})\n"
         "@suite.options(start='fresh')\n"
-        "def fails(rank): raise ValueError\n"
+        f"def fails(rank): {body}\n"
     )
     assert rankcheck("run", "mine.py", "--out", "run", cwd=tmp_path).status == 1
     assert harness.load(tmp_path / "run").stacks["accelerate"].item() == version("accelerate")

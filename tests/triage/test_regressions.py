@@ -112,6 +112,7 @@ def test_exploring_shrinks_each_kind_of_failure_once_and_writes_its_script():
     words = "run", "mine.py", "-k", "a=2 and e=3", "--explore", 10, "--out", "run", "--isolate"
     finished = FakeCluster(faulty).rankcheck(*words)
     assert (finished.status, finished.last_line) == (1, "FAILED: 8 passed, 4 failed on gloo.")
+    assert "[8/8]" in finished.output and "[12/12]" in finished.output  # in two batches
     assert [path.name for path in Path("run").glob("shrunk-*")] == ["shrunk-1"]
     shrunk = json.loads(Path("run/shrunk-1/triage.json").read_text())
     assert "mixed[ranks=1,a=1,b=odd,c=False,d=2,e=0]" in shrunk["reproduce"].replace("a=0", "a=1")
