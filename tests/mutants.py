@@ -53,7 +53,7 @@ def stage(folder, group):
     # mutmut keeps the result of an unchanged function, even if what it calls has changed.
     if any(not (folder / m).exists() or (folder / m).read_text() != t for m, t in exposed.items()):
         shutil.rmtree(folder, ignore_errors=True)
-    for name in ("harness", "suites", "tests"):
+    for name in ("harness", "suites", "tests", "reproducers"):
         shutil.rmtree(folder / name, ignore_errors=True)
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for module, text in exposed.items():
@@ -61,7 +61,7 @@ def stage(folder, group):
     settings = {
         "source_paths": ["harness"],
         "only_mutate": list(group["modules"]),
-        "also_copy": ["suites"],
+        "also_copy": ["suites", "reproducers"],
         "pytest_add_cli_args_test_selection": ["-m", "not slow", *group["tests"]],
         "disable_mutation_types": ["string.lower", "string.upper"],
         "use_git_change_detection": False,

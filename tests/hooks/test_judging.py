@@ -2,16 +2,18 @@
 
 import math
 import random
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 
-from harness.diagnosis.learning import review
+from harness.comparison.curves import curve_of, gap_between
+from harness.diagnosis.judge import judge
 from harness.diagnosis.stragglers import lateness
 from harness.model.evidence import RankEvidence
-from harness.model.learning import Curve, Learning, NonFinite, Replica, Role, Timing
+from harness.model.learning import Curve, Learning, Timing
 from harness.model.records import Policy
 from harness.results.curves import metrics
+from harness.results.recording import attempt_of
 from tests.hooks.variants import compared, launch_of
 
 FALLING = [5 * 0.9**step for step in range(20)]
@@ -82,6 +84,25 @@ def test_only_chance_excuses_another_start(tmp_path, start, status, said):
     assert said in note
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "status", "said"),
+    [
+        ([{}], {"batches": [7], "seed": 7}, 0, "seed differs"),
+        ([{}], {"draws": True, "seed": 7}, 0, "seed differs"),
+        ([{}], {"unseeded": ["numpy"]}, 1, "at step 1"),
+        ([{}], {"batches": [7]}, 1, "other batches"),
+        ([{"unseeded": ["random"]}], {"weights": 2, "unseeded": ["numpy"]}, 0, "numpy and random"),
+        ([{}, {"weights": 2}], {}, 0, "own launches start differently"),
+        ([{}, {"batches": [7]}], {}, 0, "own launches start differently"),
+        ([{}, {"draws": True, "seed": 7}], {}, 0, "seed differs"),
+    ],
+)
+def test_what_counts_as_chance(tmp_path, old, new, status, said):
+    launches = [job(FALLING, **start) for start in old]
+    got, note = outcome(tmp_path, launches, [job(from_step(1, 2), **new)] * len(old))
+    assert (got, said in note) == (status, True), note
+
+
 def test_a_baseline_that_repeats_itself_is_seeded_whatever_it_draws(tmp_path):
     old, new = job(FALLING, unseeded=["random"]), job(from_step(1, 2), weights=2)
     assert outcome(tmp_path, [old] * 2, [new] * 2)[0] == 1
@@ -99,27 +120,44 @@ def test_a_printed_loss_is_not_mixed_with_that_of_ranks_that_print_none():
         assert [m.rank for m in metrics({0: first, 1: silent}) if m.name == "loss"] == ranks
 
 
-def reviewed(*ranks):
-    return review([RankEvidence(rank, learning=seen) for rank, seen in enumerate(ranks)])
+def gap(old, new, threshold=0.02):
+    sides = ([dict(enumerate(values, 1)) for values in side] for side in (old, new))
+    return (found := gap_between(*sides, threshold)) and astuple(found)
 
 
-def test_a_nan_is_blamed_where_it_was_born():
-    spread = job(FALLING, non_finite=NonFinite(4, Role.REDUCED, "head", "NaN", 1 << 29))
-    born = job(FALLING, non_finite=NonFinite(4, Role.OUTPUT, "mlp", "NaN"))
-    assert reviewed(spread, spread, born).fault.culprits == [2]
-    assert reviewed(spread, spread).fault.culprits == []
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ([[4, 2, 1]], [[4, 2.5, 2]], (2, 2, 2.5, 0.25, True)),
+        ([[4, -2]], [[4, -2.5]], (2, -2, -2.5, 0.25, True)),
+        ([[4, 2, 1]], [[4.04, 2.03, 1]], (2, 2, 2.03, 0.015, False)),
+        ([[4, 2]], [[4, 2], [4, 2], [4, math.nan]], (2, 2, math.nan, math.inf, True)),
+        ([[4, math.nan, 1]], [[4, 9, 2]], (3, 1, 2, 1, True)),
+        ([[math.nan, 2]], [[4, 3]], (2, 2, 3, 0.5, True)),
+        ([[-100, 1e-6]], [[-100, 0.010001]], (2, 1e-6, 0.010001, 0.01, False)),
+        ([[4, 1e-6]], [[4, 0.004001]], (2, 1e-6, 0.004001, 0.1, True)),
+        ([[0, 0]], [[0, 0]], (1, 0, 0, 0, False)),
+        ([[0, 1e-6]], [[0, 2e-6]], (2, 1e-6, 2e-6, 1, True)),
+        ([[3, 2], [5, 2]], [[4, 2.9]], (2, 2, 2.9, 0.45, False)),
+        ([[3, 2], [5, 2]], [[4, 0.9]], (2, 2, 0.9, 0.55, True)),
+        ([[4, 3], [4, 5]], [[4, 6.8]], (2, 4, 6.8, 0.7, False)),
+        ([[4, 3], [4, 5]], [[4, 1.2]], (2, 4, 1.2, 0.7, False)),
+        ([[1] * 200], [[1] * 100 + [1.03, 0.97] + [1, 1.5] * 49], (103, 1, 1.25, 0.25, True)),
+    ],
+)
+def test_the_gap_between_curves(old, new, expected):
+    assert gap(old, new) == pytest.approx(expected, nan_ok=True)
 
 
-def replica(*checksums):
-    history = curve([[checksum, 1.0] for checksum in checksums], first=0)
-    return job(FALLING, replicas=[Replica("group", True, history, {"w": checksums[-1]})])
+def test_curves_with_no_number_in_common_have_no_gap():
+    assert gap([[]], [[1]]) is gap([[math.nan]], [[1]]) is None
 
 
-def test_replicas_that_part_are_judged_by_majority():
-    usual, odd = replica(1, 2, 3), replica(1, 2, 9)
-    assert reviewed(odd, usual, usual).fault.culprits == [0]
-    assert "no majority" in reviewed(odd, usual).fault.message
-    assert reviewed(usual, replica(1, 9, 3)).fault is None  # They meet again, as in local SGD.
+def test_a_curve_is_the_mean_over_ranks():
+    ranks = [RankEvidence(rank, learning=job([4 + rank, 2])) for rank in range(2)]
+    launch = launch_of(ranks)
+    attempt = attempt_of(launch, judge(launch), number=1, folder=None, rerun="")
+    assert curve_of(attempt, "loss") == {1: 4.5, 2: 2}
 
 
 def timed(work, seed=0, noise=0.03, steps=20):

@@ -2,15 +2,19 @@
 
 import json
 import shlex
+import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import harness
-from harness.model.evidence import Readiness
+from harness.cluster.launch import launch
+from harness.model.evidence import CasePart, Readiness
+from harness.model.records import Metric
 from harness.model.specs import Case
 from harness.plan.request import Request
 from tests.support.fake_nodes import FakeCluster, passes, raises
@@ -210,3 +214,92 @@ def test_stacks_never_share_ranks():
 def test_who_shares_ranks(file, declared, options, expected):
     case = Case("f[ranks=2]", "suite", file, "f", 2, reuse=declared)
     assert Request(**options).reuses(case) is expected
+
+
+def test_each_case_keeps_its_own_times_metrics_and_labels_and_shares_the_set_up():
+    starts = [100, 100.25, 101, 101.5, 102, 104]
+
+    def part(number, seen):
+        metrics = [Metric(0, f"own{number}", "s", 1), *[Metric(0, "init", "s", 1)] * (number == 0)]
+        return CasePart(starts[number], "", metrics, [f"label {number}"], [("run", number)])
+
+    def launched(*arguments):
+        ran, _ = launch(*arguments)
+        (node,) = ran.nodes
+        ranks = [
+            replace(rank, parts=list(map(part, range(6), rank.parts)), files={"nccl.log": "NCCL"})
+            for rank in node.ranks
+        ]
+        return replace(ran, nodes=[replace(node, ranks=ranks)]), 4.5
+
+    before = time.time()
+    with mock.patch("harness.cluster.scheduler.launch", launched):
+        _, attempts, _ = run()
+    assert before < attempts[0].started < time.time()
+    assert [a.seconds for a in attempts.values()] == [0.25, 0.75, 0.5, 0.5, 2, 0.5]
+    offsets = [a.started - attempts[0].started + 100 for a in attempts.values()]
+    assert offsets == pytest.approx(starts, abs=0.01)
+    metrics = harness.load("run").metrics
+    for n, attempt in attempts.items():
+        assert sorted(metrics[metrics.case == attempt.case].name) == ["init"] * 2 + [f"own{n}"] * 2
+        assert attempt.labels == [f"label {n}"]
+        assert [tuple(item) for item in attempt.rank_results[0].timeline] == [("run", n)]
+        assert any(Path("run", attempt.evidence).glob("*nccl.log")) is (n == 0)
+
+
+def test_a_failure_in_company_keeps_only_its_own_cases_metrics_and_says_what_to_try():
+    def play(order, rank):
+        report = playing({4: after(1)})(order, rank)
+        return replace(report, metrics=[Metric(rank, f"own{order.case.params['n']}", "s", 1)])
+
+    _, attempts, _ = run(play)
+    assert attempts[4].next[-1].startswith("--isolate gives")
+    metrics = harness.load("run").metrics
+    assert set(metrics[metrics.case == attempts[4].case].name) == {"own4"}
+
+
+def test_a_first_case_that_failed_while_a_rank_had_gone_on_stays_a_failure():
+    def launched(clients, layout, task, *rest):
+        ran, seconds = launch(clients, layout, task, *rest)
+        if task.case.params["n"] or not task.company:
+            return ran, seconds
+        (node,) = ran.nodes
+        ranks = [replace(node.ranks[0], parts=[]), node.ranks[1]]
+        return replace(ran, nodes=[replace(node, ranks=ranks)]), seconds
+
+    with mock.patch("harness.cluster.scheduler.launch", launched):
+        finished, attempts, _ = run(playing({1: after(0)}))
+    assert (finished.status, attempts[0].status) == (1, "failed")
+    assert attempts[0].details[-1] == "it passed when launched again"
+
+
+def test_a_case_that_one_rank_never_began_has_not_passed():
+    def launched(*arguments):
+        ran, seconds = launch(*arguments)
+        (node,) = ran.nodes
+        ranks = [node.ranks[0], replace(node.ranks[1], parts=node.ranks[1].parts[:4])]
+        return replace(ran, nodes=[replace(node, ranks=ranks)]), seconds
+
+    with mock.patch("harness.cluster.scheduler.launch", launched):
+        _, attempts, cluster = run()
+    assert (len(attempts), lots(cluster)[1:]) == (6, [[4, 5]])
+
+
+def test_isolated_cases_are_launched_alone_and_one_rank_may_have_company():
+    assert sorted(lots(run(passes, "--isolate")[2])) == [[n] for n in range(6)]
+    assert lots(run(passes, "--ranks", 1, out="one")[2]) == [list(range(6))]
+    assert lots(run(passes, "-k", "n=3", out="lone")[2]) == [[3]]
+
+
+def test_a_resumed_company_cannot_pass_by_having_too_few_nodes():
+    def stopped(order, rank):
+        raise KeyboardInterrupt
+
+    run(stopped)
+    assert FakeCluster(slots=1).rankcheck("run", "--resume", "run").status == 3
+    assert set(harness.load("run").cases.status) == {"incomplete"}
+
+
+def test_a_case_in_company_never_had_its_nodes_to_itself():
+    _, attempts, cluster = run(passes, "--exclusive")
+    assert (len(cluster.orders), {a.exclusive for a in attempts.values()}) == (1, {False})

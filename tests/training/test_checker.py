@@ -29,20 +29,26 @@ def named(weight, bias=1.0, dtype=torch.float32):
     return iter([("extra", None), ("weight", weight), ("bias", torch.tensor([bias], dtype=dtype))])
 
 
-def step(rank, loss=1.0, gradient=GRADIENT, weight=UPDATED, twin=None, precision="fp32"):
+def backward(rank, loss=1.0, gradient=GRADIENT, precision="fp32", made=model, bias=0.0, **options):
     """Each rank has one of the batches. `loss` scales its loss."""
     checker = ReferenceChecker(
         rank,
-        model(),
+        made(),
         precision=PRECISIONS[precision],
-        loss=F.mse_loss,
         optimizer=functools.partial(torch.optim.SGD, lr=1 / 16),
-        twin=twin,
+        loss=F.mse_loss,
+        **{"twin": None} | options,
     )
     checker.replicas = range(rank.world_size)
-    losses, mine = torch.tensor([LOSSES[rank.index] * loss]), slice(rank.index, rank.index + 1)
-    checker.after_backward("step 1", losses, named(gradient, bias=0.0), lambda: (BATCHES, mine))
-    checker.after_update("step 1", named(weight))
+    losses, mine = torch.tensor([LOSSES[rank.index]]) * loss, slice(rank.index, rank.index + 1)
+    checker.after_backward("step 1", losses, named(gradient, bias), lambda: (BATCHES, mine))
+    return checker
+
+
+def step(rank, weight=UPDATED, clip=(), frozen=1.0, **options):
+    """`clip` is the most that the norm may be, and what the run says that it was."""
+    checker = backward(rank, **options)
+    checker.after_update("step 1", named(weight, frozen), *clip)
     return checker
 
 
@@ -56,6 +62,20 @@ def step(rank, loss=1.0, gradient=GRADIENT, weight=UPDATED, twin=None, precision
         ({"gradient": None}, "step 1: gradient of weight on rank 0 is missing"),
         ({"weight": UPDATED * 1.001}, "step 1: parameter weight on rank 0 has error"),
         ({"weight": None}, "step 1: parameter weight on rank 0 is missing"),
+        ({"bias": 1e-9}, "step 1: gradient of bias, which is frozen, on rank 0 has error"),
+        ({"frozen": 1 + 1e-6}, "step 1: parameter bias, which is frozen, on rank 0 has error"),
+        ({"frozen": 1.1, "tolerances": {"parameter bias": 0.2}}, None),
+        ({"loss": 1.1, "tolerances": {"loss": 0.2}}, None),
+        ({"clip": (20,)}, None),
+        ({"clip": (1,), "weight": 2 - 1 / 16}, None),
+        ({"clip": (1,)}, "step 1: parameter weight on rank 0 has error"),
+        ({"clip": (None, GRADIENT * 1.00004)}, None),
+        ({"clip": (None, GRADIENT * 1.00006)}, "step 1: gradient norm on rank 0 has error"),
+        ({"clip": (None, GRADIENT * 1.007), "precision": "bf16"}, None),
+        ({"clip": (8, 16), "weight": 2 - 13 / 32, "tolerances": {"gradient norm": 1}}, None),
+        ({"schedule": lambda steps: 0.5, "weight": 2 - 13 / 32}, None),
+        ({"grouped": lambda made: [{"params": [made.weight], "lr": 0}], "weight": 2}, None),
+        ({"device": torch.device("cpu")}, None),
         ({"loss": 1.01, "precision": "fp8"}, None),
         (
             {"loss": 1.01, "precision": "fp8", "twin": lambda made: made.bfloat16()},
@@ -72,6 +92,83 @@ def test_a_step_is_held_against_the_reference(on_ranks, options, complaint):
 def test_replicas_must_agree_exactly_though_both_are_close(on_ranks, what, right):
     errors = on_ranks(2, lambda rank: step(rank, **{what: right * (1 + 1e-6 * rank.index)}))
     assert all("replicas must hold the same bits" in str(error) for error in errors)
+
+
+def test_losses_and_reported_norms_need_not_be_the_same_bits(on_ranks):
+    errors = on_ranks(2, lambda rank: step(rank, clip=(None, GRADIENT + 1e-5 * rank.index)))
+    assert errors == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [
+        ({"gradient": GRADIENT * 2}, "; the gradients are 2 times the reference's"),
+        ({"weight": 2 - 13 / 32}, "; the updates are 0.5 times the reference's"),
+        ({"weight": 2 - 13 / 8, "frozen": 1.3}, "; the updates are 2 times the reference's"),
+        ({"weight": 2 - 13 / 8, "frozen": 1.35}, "; the updates' norm is 2.05 of the reference's"),
+        ({"weight": 2 - 13 / 16 * 1.2, "frozen": 1.09}, "are 1.2 times the reference's"),
+        ({"weight": 2 - 13 / 16 * 1.2, "frozen": 1.1}, "norm is 1.21 of the reference's"),
+        ({"gradient": None, "bias": 0.0}, "is missing"),
+        ({"gradient": torch.nan}, "is not finite"),
+    ],
+)
+def test_a_failure_says_how_the_whole_compares_since_known_bugs_go_by_it(rank, options, ending):
+    with pytest.raises(WrongResult) as wrong:
+        step(rank, **options)
+    assert ending in str(wrong.value)
+    assert str(wrong.value).count("reference's") == ending.count("reference's")
+
+
+def test_the_rank_with_the_wrong_update_is_the_culprit(on_ranks):
+    errors = on_ranks(2, lambda rank: step(rank, weight=UPDATED + rank.index))
+    assert [list(error.culprits) for error in errors] == [[1], [1]]
+
+
+def test_a_loss_in_16_bits_may_be_off_by_two_of_its_steps(rank):
+    def check(loss):
+        checker = backward(rank)
+        losses, mine = torch.tensor([loss], dtype=torch.bfloat16), slice(1)
+        checker.after_backward("", losses, named(GRADIENT, 0.0), lambda: (BATCHES, mine))
+
+    check(9.125)
+    with pytest.raises(WrongResult, match="loss on rank 0 has error"):
+        check(9.1875)
+
+
+@pytest.mark.parametrize(
+    ("precision", "state", "complaint"),
+    [
+        ("fp32", {"weight": UPDATED, "bias": 1}, None),
+        ("fp32", {"weight": 2, "bias": 1}, "saved: weight on rank 0 has error"),
+        ("fp32", {"weight": UPDATED}, "saved: bias on rank 0 is missing"),
+        ("fp32", None, "saved: weight on rank 0 is missing"),
+        ("bf16", {"weight": UPDATED + 1e-6, "bias": 1}, None),
+    ],
+)
+def test_an_export_holds_the_checked_weights_on_rank_0(on_ranks, precision, state, complaint):
+    def body(rank):
+        checker = step(rank, UPDATED + 1e-6 * (precision == "bf16"), precision=precision)
+        shapes, dtype = {"weight": (1, 1), "bias": (1,)}, PRECISIONS[precision].dtype
+        whole = state and {n: torch.full(shapes[n], v, dtype=dtype) for n, v in state.items()}
+        checker.exported("saved", None if rank.index else whole)
+
+    for error in on_ranks(2, body):
+        assert str(error).startswith(complaint) if complaint else error is None
+
+
+def test_an_export_may_be_rounded_only_to_the_runs_own_type_and_keeps_its_buffers(rank):
+    def counting():
+        made = model()
+        made.register_buffer("count", torch.zeros(()))
+        return made
+
+    checker = step(rank, UPDATED + 1e-6, made=counting)
+    state = dict(named(UPDATED + 1e-6))
+    checker.exported("saved", state | {"count": torch.ones(())})
+    with pytest.raises(WrongResult, match="count on rank 0 is missing"):
+        checker.exported("saved", state)
+    with pytest.raises(WrongResult, match="weight on rank 0 has error"):
+        checker.exported("saved", dict(named(UPDATED, dtype=torch.bfloat16)))
 
 
 def test_the_worst_errors_are_kept_by_kind(rank):
