@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -20,6 +21,7 @@ from harness.training import (
     Batch,
     DeepSpeedTrainer,
     Loss,
+    Preset,
     Section,
     Training,
     build_partitioned,
@@ -30,6 +32,7 @@ from harness.training import (
     start_deepspeed,
     zero_config,
 )
+from harness.training.awkward import AwkwardTransformer
 
 RANKS: list[int | str] = [2, 4, "node", "all"]
 STAGES = [0, 1, 2, 3]
@@ -105,6 +108,35 @@ def zero_resume(rank: Rank, stage: int, precision: str) -> None:
     second.engine.load_checkpoint(str(directory))
     job.check_restored(second)
     job.run(second, steps=2)
+
+
+@suite(stage=STAGES, precision=["fp32", "bf16", "fp16"], offload=["none", "optimizer"], needs=NEEDS)
+@suite.options(
+    where=can_offload,
+    quick={"stage": [0], "precision": ["bf16", "fp16"], "offload": ["none"]},
+    bench=LEFT_OUT,
+)
+def zero_uninterrupted(rank: Rank, stage: int, precision: str, offload: str) -> None:
+    """A resumed engine goes on as the one that saved does, even where both train wrongly."""
+    job = Training(rank, precision=precision)
+    config = zero_config(job, stage, **offloading(rank, offload))
+    if precision == "fp16":  # Low enough that no step is skipped.
+        config["fp16"] = {"enabled": True, "initial_scale_power": 4}
+
+    def train(trainer: DeepSpeedTrainer) -> dict[str, Any]:
+        for _ in range(2):
+            trainer.forward_backward([job.sample_batch()], job.loss, rank.phase)
+            trainer.step()
+        return {f"parameter {name}": p.clone() for name, p in trainer.parameters() if p is not None}
+
+    first = DeepSpeedTrainer(job, config)
+    train(first)
+    directory = save_engine(rank, first.engine)
+    second = DeepSpeedTrainer(job, config)
+    second.engine.load_checkpoint(str(directory))
+    # A GPU's kernels may add up in another order each time, and 16 bits then round otherwise.
+    tolerance = 1e-5 if rank.device.type == "cpu" or precision == "fp32" else 5e-3
+    check_close(rank, train(second), train(first), tolerance, "two steps after a restart")
 
 
 def books(trainer: DeepSpeedTrainer) -> dict[str, Any]:
@@ -202,6 +234,32 @@ def zero_features(
         job.check_restored(trainer)
         check_equal("after a restart", books(trainer), saved)
     job.check(trainer, steps=2 if resume else 1)
+    job.record_errors()
+
+
+@suite(stage=STAGES, precision=["bf16", "fp16"], init=[False, True], needs=NEEDS)
+@suite.options(
+    where=lambda stage, init: stage == 3 or not init,
+    quick={"stage": [3], "precision": ["bf16"], "init": [True]},
+    bench=LEFT_OUT,
+)
+def zero_adapters(rank: Rank, stage: int, precision: str, init: bool) -> None:
+    """A float32 adapter, added to a frozen 16-bit model as PEFT adds it, is all that trains."""
+
+    def adapted(preset: Preset) -> torch.nn.Module:
+        model = AwkwardTransformer(preset, frozenset({"uneven"})).requires_grad_(False)
+        model.adapter.requires_grad_(True)
+        return model
+
+    job = Training(rank, precision=precision, build=adapted, microbatches=2)
+    config = {"zero_optimization": {"stage": stage}}
+    whole = job.model()
+    adapter = copy.deepcopy(whole.adapter)
+    network = build_partitioned(job, config, whole) if init else whole.to(job.dtype)
+    network.adapter = adapter
+    adapter.register_forward_pre_hook(lambda _, inputs: inputs[0].to(adapter.gain.dtype))
+    adapter.register_forward_hook(lambda _, __, output: output.to(job.dtype))
+    job.check(DeepSpeedTrainer(job, config, network))
     job.record_errors()
 
 
@@ -376,6 +434,8 @@ def has_loop(loop: str, stage: int, offload: str, quirks: str) -> bool:
 @suite.options(
     where=has_loop,
     sample=True,
+    # Each loop meets each path on the plain model too, where no quirk's bug can hide its own.
+    together=("loop", "stage", "offload", "quirks"),
     quick=LEFT_OUT,
     bench=LEFT_OUT,
 )

@@ -39,12 +39,17 @@ def start_deepspeed(rank: Rank) -> None:
     deepspeed.init_distributed(rank.backend)
 
 
-def build_partitioned(job: Training, config: dict[str, Any]) -> nn.Module:
-    """The job's model as `zero.Init` builds it, never whole, and then given the job's weights."""
+def build_partitioned(
+    job: Training, config: dict[str, Any], like: nn.Module | None = None
+) -> nn.Module:
+    """The job's model as `zero.Init` builds it, never whole, and then given the job's weights.
+
+    `like` replaces `job.model()` as their source.
+    """
     import deepspeed
 
     start_deepspeed(job.rank)
-    weights = job.model().state_dict()
+    weights = (job.model() if like is None else like).state_dict()
     with deepspeed.zero.Init(config_dict_or_path=engine_config(job) | config):
         model = job.build(job.preset)
     with torch.no_grad():

@@ -1,10 +1,12 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
 from harness.comparison.compare import compare
 from harness.comparison.measures import Measure
+from harness.comparison.sides import Pair, sides_of
 from harness.errors import UsageError
 from harness.model.records import KnownFailure, Metric, Policy, StackOnNode
 from tests.support.made_up_runs import attempt, hang, noisy, sweep, timed, write_run
@@ -431,3 +433,48 @@ class TestTwoRuns:
         assert compare(finished, killed).exit_status == 3
         assert compare(finished, killed).unfinished == [str(killed.path)]
         assert compare(killed.path).summary == "1 unfinished run"
+
+
+def test_a_known_bug_excuses_a_case_only_if_it_is_every_failure(tmp_path):
+    policy = Policy(known_failures=[KnownFailure("a", "upstream", bug="lib#1")])
+
+    def known(name, *bugs):
+        attempts = [attempt(CASE, "old"), attempt(CASE, "new")]
+        attempts += [
+            attempt(CASE, "new", "failed", bugs=b, repeat=n) for n, b in enumerate(bugs, 2)
+        ]
+        return sides_of(write_run(tmp_path / name, attempts, policy=policy))[1].outcomes[CASE].known
+
+    assert known("every", ["lib#1"], ["lib#1"]) == "upstream"
+    assert known("some", ["lib#1"], []) is None
+
+
+def test_a_side_has_its_cases_in_the_plans_order_and_knows_which_are_required(tmp_path):
+    names = ["c[n=1]", "a[n=1]", "b[n=1]"]
+    planned = [{"id": name, "suite": "demo", "ranks": 2, "params": {}} for name in names[:2]]
+    attempts = [attempt(name, "s") for name in reversed(names)]
+    options = {"cases": planned, "policy": Policy(required=["a[n=1]"]), "stacks": []}
+    (side,) = sides_of(write_run(tmp_path / "run", attempts, **options))
+    required = [(name, outcome.required) for name, outcome in side.outcomes.items()]
+    assert required == list(zip(names, [False, True, False], strict=True))
+
+
+@pytest.mark.parametrize(("profile", "believed"), [("bench", [1]), ("nccl-tests", [1, 2])])
+def test_a_launch_that_was_cut_off_is_believed_only_of_nccl_tests(tmp_path, profile, believed):
+    whole, cut_off = timed(CASE, "s", [1, 2])
+    attempts = [whole, replace(cut_off, status="incomplete")]
+    (side,) = sides_of(write_run(tmp_path / "run", attempts, profile=profile))
+    assert side.outcomes[CASE].values(Measure("step", "s")) == believed
+
+
+def test_one_launch_that_turned_nan_is_not_outvoted(tmp_path):
+    (side,) = sides_of(write_run(tmp_path / "run", timed(CASE, "s", [math.nan, 1, 1], "loss", "")))
+    assert math.isnan(side.outcomes[CASE].typical(Measure("loss", "")))
+
+
+def test_a_sweep_is_laid_over_nccl_tests_only_where_both_have_the_case(tmp_path):
+    def side(profile, *cases):
+        attempts = [attempt(case, "s") for case in cases]
+        return sides_of(write_run(tmp_path / profile, attempts, profile=profile))[0]
+
+    assert Pair(side("nccl-tests", CASE, "b[n=1]"), side("bench", CASE, "c[n=1]")).cases == [CASE]

@@ -200,3 +200,23 @@ def test_of_two_faults_the_earlier_is_the_cause(step, culprit, other):
     born = copy(1, 2, 3, non_finite=nan(step=step).non_finite)
     culprits, *_, last = told(born, copy(1, 2, 3), copy(1, 2, 9))
     assert (culprits, last.split()[:2]) == ([culprit], ["and", other])
+
+
+def test_in_one_step_a_nan_comes_before_the_drift_that_it_causes():
+    born = copy(1, 2, 9, non_finite=nan(step=2).non_finite)
+    assert told(copy(1, 2, 3), copy(1, 2, 3), born)[1].startswith("NaN at step 2 on rank 2")
+
+
+def test_each_model_is_checked_for_its_own_settings():
+    late = replace(rates(0.2), settings=Curve([3], [[1, [0.2]]]))
+    others = [rates(rate, model="other") for rate in (0.1, 0.1, 0.2)]
+    assert told(*[rates(0.1)] * 3, late, *others)[0] == [6]
+
+
+def test_of_three_learning_rates_the_commonest_two_are_told():
+    assert "0.2, against 0.1" in told(*[rates(0.1)] * 3, *[rates(0.2)] * 2, rates(0.3))[1]
+
+
+def test_drift_before_the_first_reading_is_told_from_step_1():
+    ranks = copy(1, steps=[2]), copy(2, steps=[2])
+    assert "between steps 1 and 2" in told(*ranks)[1]

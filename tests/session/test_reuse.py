@@ -250,12 +250,13 @@ def test_each_case_keeps_its_own_times_metrics_and_labels_and_shares_the_set_up(
 def test_a_failure_in_company_keeps_only_its_own_cases_metrics_and_says_what_to_try():
     def play(order, rank):
         report = playing({4: after(1)})(order, rank)
-        return replace(report, metrics=[Metric(rank, f"own{order.case.params['n']}", "s", 1)])
+        name = f"own{order.case.params['n']}" if order.company else "init"
+        return replace(report, metrics=[Metric(rank, name, "s", 1)])
 
     _, attempts, _ = run(play)
     assert attempts[4].next[-1].startswith("--isolate gives")
     metrics = harness.load("run").metrics
-    assert set(metrics[metrics.case == attempts[4].case].name) == {"own4"}
+    assert set(metrics[metrics.case == attempts[4].case].name) == {"init", "own4"}
 
 
 def test_a_first_case_that_failed_while_a_rank_had_gone_on_stays_a_failure():
@@ -287,7 +288,8 @@ def test_a_case_that_one_rank_never_began_has_not_passed():
 
 def test_isolated_cases_are_launched_alone_and_one_rank_may_have_company():
     assert sorted(lots(run(passes, "--isolate")[2])) == [[n] for n in range(6)]
-    assert lots(run(passes, "--ranks", 1, out="one")[2]) == [list(range(6))]
+    finished, _, cluster = run(passes, "--ranks", 1, out="one")
+    assert (finished.status, lots(cluster)) == (0, [list(range(6))])
     assert lots(run(passes, "-k", "n=3", out="lone")[2]) == [[3]]
 
 
