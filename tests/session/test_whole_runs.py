@@ -4,6 +4,7 @@ import errno
 import json
 import shlex
 import shutil
+import threading
 from dataclasses import FrozenInstanceError, replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import harness
 from harness.model.causes import Cause
 from harness.model.evidence import LauncherEvidence, Operation, Readiness
 from harness.model.records import Metric
+from harness.report.progress import Display
 from tests.support.fake_nodes import FakeCluster, passes, raises
 
 SUITE = """
@@ -222,6 +224,115 @@ def test_a_stop_keeps_what_ended_and_its_command_finishes_the_run():
     assert statuses() == ["passed", "passed", "failed"]
 
 
+def test_a_stop_keeps_a_jobs_output_and_evidence_and_starts_no_other_turn(monkeypatch):
+    def stays(order, rank):
+        return passes(order, rank, finished=False, exit_code=None, phase="run")
+
+    def relay(display, *words, stops=[KeyboardInterrupt("SIGTERM")], real=Display.relay):  # noqa: B006
+        if stops:
+            raise stops.pop()
+        return real(display, *words)
+
+    monkeypatch.setattr(Display, "relay", relay)
+    Path("train.py").touch()
+    cluster = FakeCluster(stays)
+    cluster.printed, cluster.printed_last = ["step 1\n"], ["last words\n"]
+    finished = cluster.rankcheck("exec", "--ranks", 2, "--out", "run", *matrix(), "train.py")
+    assert (finished.status, "stopped by SIGTERM" in finished.last_line) == (3, True)
+    stopped, unstarted = harness.load("run").attempts
+    assert (stopped.status, len(stopped.rank_results), unstarted.started) == ("incomplete", 2, None)
+    assert "--stack old train.py" in stopped.rerun and "[1/2] " in finished.output
+    assert "last words" in "".join(f.read_text() for f in Path("run", stopped.evidence).iterdir())
+
+
+def test_a_stop_leaves_its_verdict_before_the_clean_up(monkeypatch):
+    monkeypatch.setattr("harness.runner.conclude", lambda *_: 3)
+    FakeCluster(only(throwing(KeyboardInterrupt))).rankcheck(*RUN)
+    verdict = json.loads(Path("run/verdict.json").read_text())
+    assert (verdict["status"], verdict["counts"]["incomplete"]) == ("incomplete", 2)
+    assert "stopped by SIGINT" in verdict["summary"]
+
+
+def test_a_run_directory_that_fills_up_is_no_pass(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("harness.results.store.RunWriter.add_evidence", full)
+    monkeypatch.setattr("harness.report.files.write_reports", full)
+    finished = FakeCluster().rankcheck(*RUN)
+    assert finished.status == 3
+    assert "run: No space left on device" in finished.last_line
+    assert "no report: " in finished.output
+
+
+def test_a_lost_node_costs_only_the_turn_that_it_was_lost_under():
+    cluster = FakeCluster()
+    cluster.play = only(throwing(lambda: cluster.lose("a")), n=1, stack="new")
+    assert cluster.rankcheck(*RUN, *matrix(), "-k", "n=1", "--repeat", 2).status == 0
+    launches = [(a.stack, a.repeat, a.status) for a in harness.load("run").attempts]
+    assert launches == [
+        ("old", 1, "passed"),
+        ("new", 1, "incomplete"),
+        ("new", 1, "passed"),
+        ("new", 2, "passed"),
+        ("old", 2, "passed"),
+    ]
+
+
+def test_a_case_is_given_up_after_two_more_tries_and_its_other_turns_still_run():
+    cluster = FakeCluster(hosts="abcde", slots=2)
+
+    def dies():
+        return cluster.lose(cluster.orders[-1].master_address, for_good=True)
+
+    cluster.play = only(throwing(dies, times=99), n=1, stack="old")
+    assert cluster.rankcheck(*RUN, *matrix(), "-k", "n=1").status == 3
+    launches = [(a.stack, a.retried, a.status) for a in harness.load("run").attempts]
+    lost = [("old", retried, "incomplete") for retried in (True, True, False)]
+    assert launches == [*lost, ("new", False, "passed")]
+
+
+def test_the_last_node_that_is_lost_is_named_for_the_cases_left():
+    cluster = FakeCluster()
+    cluster.play = only(throwing(lambda: cluster.lose("a", for_good=True)))
+    assert cluster.rankcheck(*RUN).status == 3
+    left = harness.load("run").standing[-1]
+    assert (left.status, left.cause, left.culprit_nodes) == ("incomplete", "node-lost", ["a"])
+    assert "it died" in left.message and "2 " in left.message
+
+
+def test_cases_side_by_side_are_not_exclusive_and_run_out_of_memory_one_at_a_time():
+    together, cluster = threading.Barrier(2, timeout=5), FakeCluster()
+
+    def play(order, rank):
+        if cluster.launches[order.case.id] == 1:
+            together.wait()
+            raise cluster.lose("a", out_of_memory=True)
+        return passes(order, rank)
+
+    cluster.play = play
+    assert cluster.rankcheck(*RUN[:-1], "-k", "not n=3").status == 0
+    launches = [(a.retried, a.exclusive) for a in harness.load("run").attempts]
+    assert launches == [(True, False)] * 2 + [(False, True)] * 2
+
+
+def test_a_case_that_is_too_large_or_excluded_is_skipped_with_its_reason():
+    Path("mine.py").write_text(SUITE.replace("ranks=2", "ranks=[2, 8]"))
+    assert FakeCluster().rankcheck(*RUN, "-k", "n=1").status == 0
+    large = next(a for a in harness.load("run").attempts if a.ranks == 8)
+    assert (large.status, large.backend, large.unplaced) == ("skipped", "gloo", True)
+    assert "8" in large.message and "CPU slots" in large.message
+
+
+def test_a_harness_error_on_a_node_is_named_and_is_no_pass():
+    assert (
+        FakeCluster(only(throwing(lambda: OSError(errno.EIO, "bad disk")))).rankcheck(*RUN).status
+    )
+    attempt = harness.load("run").attempts[1]
+    assert (attempt.status, attempt.cause != "disk-full") == ("incomplete", True)
+    assert "bad disk" in attempt.message and 0 <= attempt.seconds < 60
+
+
 @pytest.mark.parametrize("change", ["suite", "library", "backend"])
 def test_a_run_is_not_resumed_after_a_change(change):
     FakeCluster(only(throwing(KeyboardInterrupt))).rankcheck(*RUN)
@@ -402,6 +513,6 @@ def test_a_run_and_a_matrix_file_of_the_first_release_resume():
 )
 def test_the_harness_own_failure_is_never_a_verdict(monkeypatch, error, status):
     monkeypatch.setattr("harness.runner.execute", lambda *_: throwing(lambda: error)(None, 0))
-    finished = FakeCluster().rankcheck(*RUN)
+    finished = FakeCluster().rankcheck(*RUN, may_break=True)
     assert finished.status == status
     assert ("needs ray" if status == 2 else "there is no verdict") in finished.last_line

@@ -63,6 +63,7 @@ class FakeCluster(Cluster):
         self.alive = {host: Node(host, host, host, slots, slots, slots) for host in hosts}
         self.grants = True
         self.most_in_company = None
+        self.printed = self.printed_last = ()  # by a job, at each pulse and as it is stopped
         self.launches = Counter()  # by case id
         self.orders = []
         self.backend, self.resource = Backend.GLOO, resource
@@ -81,7 +82,7 @@ class FakeCluster(Cluster):
         """For `play` to raise."""
         return NodeLost((self.alive.pop if for_good else self.alive.get)(host), "it died", **how)
 
-    def rankcheck(self, *arguments):
+    def rankcheck(self, *arguments, may_break=False):
         """Run the command in this process."""
 
         @contextlib.contextmanager
@@ -96,7 +97,10 @@ class FakeCluster(Cluster):
             contextlib.redirect_stdout(output),
             contextlib.redirect_stderr(output),
         ):
-            return Finished(exit_status(words), output.getvalue())
+            finished = Finished(exit_status(words), output.getvalue())
+        # Its status is that of an incomplete run, which a test may be expecting.
+        assert may_break or "the harness itself failed" not in finished.output, finished.output
+        return finished
 
 
 @dataclass
@@ -201,10 +205,10 @@ class _Agent:
         pulses = [replace(p, exit_code=r.exit_code) for p, r in zip(pulses, ranks, strict=True)]
         over = all(pulse.exited for pulse in pulses)
         time.sleep(0 if over else 0.02)
-        return NodePulse(pulses, over)
+        return NodePulse(pulses, over, output=list(self._cluster.printed))
 
     def freeze(self, key):
-        return []
+        return list(self._cluster.printed_last)
 
     def finish(self, key):
         return NodeReport(self._node.host, self._reports.pop(key))

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -13,6 +14,9 @@ import harness
 from harness.cli.app import app
 from harness.comparison.history import digest
 from harness.comparison.history.history import History
+from harness.comparison.history.latest import has_recovered, with_leaps
+from harness.comparison.history.outcomes import turns_of
+from harness.comparison.history.shifts import Fit, find_shifts
 from harness.diagnosis.known_bugs import known_bugs
 from harness.errors import UsageError
 from harness.model.records import KnownFailure, Metric, Policy
@@ -168,7 +172,8 @@ def test_what_comes_after_an_acceptance_is_a_regression_again(tmp_path):
     twice = History([nights_of(tmp_path / "steps", STEP + [2] * 4)], accept=["night-12"])
     assert [turn.fails for turn in twice.changes] == [False, True]
     creep = nights_of(tmp_path / "creep", [1] * 6 + [1.02**night for night in range(15)])
-    assert [History([creep], accept=[f"night-{n}"]).exit_status for n in (12, 19)] == [1, 0]
+    statuses = [History([creep], accept=[f"night-{n}"]).exit_status for n in (12, 15, 17)]
+    assert statuses == [1, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -189,6 +194,92 @@ def test_what_comes_after_an_acceptance_is_a_regression_again(tmp_path):
 )
 def test_turning_failing_flaky_or_fixed(tmp_path, letters, expected):
     assert turns(History([outcomes_of(tmp_path, letters)])) == expected
+
+
+@pytest.mark.parametrize(
+    ("letters", "expected"),
+    [
+        ("p" * 30 + "fpf" + "p" * 60, [(0, "passed"), (30, "flaky"), (33, "passed")]),
+        (
+            "p" * 9 + "f" + "p" * 40 + "ff",
+            [(0, "passed"), (9, "failed"), (10, "passed"), (50, "failed")],
+        ),
+        ("p" * 9 + "fpfpf" + "f" * 30, [(0, "passed"), (9, "flaky"), (13, "failed")]),
+        ("pfpf", [(0, "passed"), (1, "flaky")]),
+    ],
+)
+def test_where_a_spell_of_flakiness_ends(letters, expected):
+    failed = np.array([int(letter == "f") for letter in letters])
+    assert turns_of(failed, 1 - failed) == expected
+
+
+def test_a_failing_turn_is_told_with_what_changed_since_the_run_before(tmp_path):
+    for night, word in enumerate(["passed", "passed", "failed passed passed passed"]):
+        attempts = [attempt(CASE, "s", status) for status in word.split()]
+        write_night(tmp_path, night, attempts, node={"versions": {"torch": f"2.{night}"}})
+    history = History([tmp_path])
+    (turn,), (trend,) = history.changes, history.trends
+    assert (turn.case, turn.stack) == (trend.case, trend.stack) == (CASE, "s")
+    assert [(item.before, item.after) for item in turn.differences] == [("2.1", "2.2")]
+    assert (trend.conditions, trend.runs, trend.current) == ("gloo", [0, 1, 2], True)
+    assert list(trend.values) == [0, 0, 0.25]
+
+
+def test_a_step_in_a_sweep_is_told_with_its_size_and_levels(tmp_path):
+    for night, level in enumerate(STEP):
+        metrics = [Metric(0, "time", "s", noisy(2 * level, 1, night)[0], size=64)]
+        policy = Policy(memory_threshold=0.5)
+        write_night(tmp_path, night, [attempt(CASE, "s", metrics=metrics)], policy=policy)
+    history = History([tmp_path], accept=["night-12", "gone:a:b"])
+    (turn,), trend = history.changes, history.trends[0]
+    assert (turn.size, turn.until, turn.accepted) == (64, None, "--accept night-12")
+    assert (trend.stack, trend.conditions) == ("s", history.latest.conditions)
+    assert trend.levels == pytest.approx([2 * level for level in STEP], 0.02)
+    assert history.warnings[0].startswith("--accept: ") and "run 'gone'" in history.warnings[0]
+    assert history.notes == []
+
+
+def test_a_known_failure_holds_for_its_stack_as_it_is_now_named_and_for_every_launch(tmp_path):
+    def fails(name, stack, *bugs):
+        policy = Policy(known_failures=[KnownFailure("n=1", "upstream", [stack], UNFIXED)])
+        failures = [attempt(CASE, "before", "failed", bugs=own) for own in bugs]
+        for night, attempts in enumerate([[attempt(CASE, "before")], failures]):
+            write_night(tmp_path / name, night, attempts)
+        write_night(tmp_path / name, 2, [attempt(CASE, "now", "incomplete")], policy=policy)
+        return History([tmp_path / name]).exit_status
+
+    assert fails("now", "now", [UNFIXED]) == 0
+    assert fails("before", "before", [UNFIXED]) == fails("some", "now", [UNFIXED], []) == 1
+
+
+def test_the_more_series_there_are_the_more_a_change_must_stand_out(tmp_path, monkeypatch):
+    asked = []
+
+    def finding(table, tests, upgrades):
+        asked.append(tests)
+        return find_shifts(table, tests, upgrades)
+
+    monkeypatch.setattr("harness.comparison.history.history.find_shifts", finding)
+    for name, levels in {"both": [1] * 5, "one": [1] * 4 + [None] * 2, "none": [1]}.items():
+        History([nights_of(tmp_path / name, levels)])
+    assert asked == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "last", "slow_night", "leaps"),
+    [(0, 0.61, 0, True), (0, 0.59, 0, False), (0, 0.81, 0.1, True), (0.6, 0.89, 0, False)],
+)
+def test_a_leap_is_six_sigmas_beyond_the_machine_and_half_again_the_record(
+    earlier, last, slow_night, leaps
+):
+    table = 5 + np.array([[0, 0, earlier, last]])
+    (fit,) = with_leaps(table, [Fit([], np.full(4, 5.0), 0.1)], [True], slow_night)
+    assert (len(fit.shifts), fit.sigma) == (leaps, 0.1)
+
+
+@pytest.mark.parametrize(("last", "recovered"), [(0.69, True), (0.71, False)])
+def test_a_recovery_is_three_sigmas_under_the_latest_level(last, recovered):
+    assert has_recovered(np.array([0, last]), Fit([], np.array([0, 1]), 0.1), 0.9) == recovered
 
 
 def test_a_known_or_accepted_failure_does_not_fail(tmp_path):
