@@ -37,7 +37,7 @@ def rank(changes=None, epsilon=FP32, steps=(1, 2, 3), pipelined=False, size=SIZE
 
 @pytest.fixture
 def compare(tmp_path_factory):
-    def compare(old, new):
+    def compare(old, new, **manifest):
         """Each side is a list of launches, each a list of ranks."""
 
         def evidence(index, prints):
@@ -49,7 +49,7 @@ def compare(tmp_path_factory):
             for stack, side in (("old", old), ("new", new))
             for repeat, ranks in enumerate(side, 1)
         ]
-        return compared(tmp_path_factory.mktemp("run") / "run", launches)
+        return compared(tmp_path_factory.mktemp("run") / "run", launches, **manifest)
 
     return compare
 
@@ -112,9 +112,23 @@ def test_a_checksum_that_agrees_by_chance_hides_no_other_norm(first):
     assert first({(2, "loss"): row(0.1, bits=0)}) == (2, "loss")
 
 
-def test_what_cannot_be_compared_is_not_called_identical(compare):
-    for old, new in ((rank(), rank(steps=(4, 5))), (rank(), None), (None, rank())):
-        assert "bit-identical" not in [t.likeness for t in compare([[old]], [[new]]).tensors]
+@pytest.mark.parametrize(
+    ("old", "new"), [(rank(), rank(steps=(4, 5))), (rank(), None), (None, rank()), (None, None)]
+)
+def test_what_was_asked_for_and_cannot_be_compared_is_no_pass(compare, old, new):
+    result = compare([[old]], [[new]], request={"hooks": {"diverge": True}})
+    assert (result.exit_status, result.tensors[0].likeness) == (3, "not compared")
+
+
+def test_a_stack_or_rank_that_kept_no_fingerprints_is_left_out(compare):
+    assert compare([[rank()]], [[None]]).tensors == []
+    assert compare([[rank(), rank()]], [[rank(), None]]).tensors[0].likeness == "bit-identical"
+
+
+def test_in_a_pipeline_a_later_stages_output_comes_before_an_earlier_ones_parameters(compare):
+    changes = [{(2, "parameter a"): row(0.5)}, {(2, "output b"): row(0.5)}]
+    old, new = ([[rank(own, pipelined=True) for own in side]] for side in ([{}, {}], changes))
+    assert compare(old, new).tensors[0].divergence.tensor == "output"
 
 
 def test_only_an_input_diverges_by_its_size(first):
@@ -126,7 +140,36 @@ def test_what_is_not_finite_diverges_unless_it_is_so_on_both(compare, first):
     overflow = {(2, "gradient a"): [SIZE, 1, math.inf, math.nan, 0]}
     assert first(overflow) == (2, "gradient a")
     other = {(2, "gradient a"): [SIZE, 2, math.inf, 0, 0]}
-    assert compare([[rank(overflow)]], [[rank(other)]]).tensors[0].largest == 0
+    (tensors,) = compare([[rank(overflow)]], [[rank(other)]]).tensors
+    assert (tensors.likeness, tensors.largest) == ("within rounding", 0)
+    assert compare([[rank(overflow)]], [[rank(overflow)]]).tensors[0].likeness == "bit-identical"
+
+
+def test_a_difference_is_a_share_of_the_larger_norm(compare):
+    def difference(old, new):
+        sides = ([[rank({(2, "loss"): [1, bits, norm, 0, 0]})]] for bits, norm in (old, new))
+        (tensors,) = compare(*sides).tensors
+        return tensors.divergence.difference if tensors.divergence else tensors.likeness
+
+    assert difference((0, 1), (1, 4)) == difference((0, 4), (1, 1)) == 0.75
+    assert difference((0, 0), (1, 0)) == "within rounding"
+    assert difference((0, 1), (0, 1 + 1e-6)) == "bit-identical"  # GPUs add up a norm in any order.
+
+
+def test_the_coarser_stack_and_rank_set_the_precision(compare):
+    def diverges(old, new):
+        changes = [{}, {(2, "loss"): row(0, 0.01)}]
+        ours = [rank(epsilon=epsilon) for epsilon in old]
+        return compare([ours], [list(map(rank, changes, new))]).exit_status
+
+    fine, coarse = [FP32, FP32], [BF16, FP32]
+    assert [diverges(fine, fine), diverges(coarse, fine), diverges(fine, coarse)] == [1, 0, 0]
+
+
+def test_only_parameters_tell_how_far_an_update_went(compare):
+    large = {(2, "output a"): row(0, 1)}
+    new = rank(large | {(2, "parameter a"): row(1e-4)})
+    assert compare([[rank(large)]], [[new]]).exit_status == 1
 
 
 @pytest.mark.parametrize(
@@ -191,5 +234,6 @@ def test_stacks_may_differ_four_times_as_much_as_the_baselines_launches_have(
     first, own, share, diverges
 ):
     for unsteady in (row(0.01, 0), row(0, 0.01)):
-        found = first({(2, "output a"): row(share)}, {own: unsteady, (3, "input"): row(0.5)})
+        others = {(2, "parameter a"): row(1e-6), (3, "input"): row(0.5)}
+        found = first({(2, "output a"): row(share)}, {own: unsteady} | others)
         assert bool(found) is diverges

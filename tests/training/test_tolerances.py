@@ -68,6 +68,7 @@ def test_the_fit_is_over_the_gradients_that_both_have_in_one_shape():
 def test_the_first_matching_override_holds():
     overrides = Overrides({"parameter w": 0, "parameter *": 1}, ["w", "v"])
     assert [overrides.get(name, 7) for name in ("parameter w", "parameter v", "loss")] == [0, 1, 7]
+    assert Overrides({"gradient norm": 2}, ["w"]).get("gradient norm") == 2
     with pytest.raises(ValueError, match="give 0 or more"):
         Overrides({"loss": "1"}, [])
 
@@ -105,3 +106,11 @@ def test_rounding_leaves_what_nothing_rounds():
         values, indices = y.max(0)
     assert all((tensor.to_dense() == 1).all() for tensor in kept)
     assert (values != 1).any() and (indices == 0).all()
+
+
+def test_rounding_lets_a_sparse_gradient_through():
+    weight = torch.ones(4, 2, requires_grad=True)
+    with Rounding(BF16, 0):
+        scaled = weight * 1
+    torch.nn.functional.embedding(torch.tensor([1]), scaled, sparse=True).sum().backward()
+    assert weight.grad.to_dense().sum(1).tolist() == [0, 2, 0, 0]
