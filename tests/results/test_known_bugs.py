@@ -10,13 +10,17 @@ from packaging.specifiers import SpecifierSet
 
 import harness
 from harness.diagnosis import known_bugs as table
+from harness.diagnosis.judge import judge
 from harness.diagnosis.known_bugs import Bug, Sign, explanations
 from harness.diagnosis.symptoms import fails_in_a_new_way
-from harness.model.evidence import Raised
-from harness.model.records import Attempt
+from harness.model.evidence import Raised, RankEvidence, Readiness, Unready
+from harness.model.records import Attempt, KnownFailure, Policy
 from harness.model.specs import Case
 from harness.plan.request import Request
+from harness.results.policy import known_failure
+from harness.results.recording import attempt_of
 from harness.selection import compile_selection
+from tests.hooks.variants import launch_of
 from tests.support.fake_nodes import FakeCluster, passes
 
 REAL = dict(table.known_bugs())
@@ -117,6 +121,7 @@ def failed(*symptoms, case="zero[ranks=2,stage=0]", failure="wrong-result"):
         ("mean: with Shard(0), error 1", "mean: rank 0 raised KeyError: 3", True),
         ("raised OSError: no /tmp/a1/x at 0x7f", "raised OSError: no /tmp/b/x at 0x8e", False),
         ("raised AssertionError", "raised AssertionError (in shard)", False),
+        ("mean: with Shard: error 1", "mean: with Partial: error 1", False),
         ("raised OSError: no file", "raised OSError: no space", True),
     ],
 )
@@ -159,3 +164,58 @@ def test_an_entry_is_whole_and_has_a_reproducer_that_needs_no_rankcheck(bug):
         bare = "raised AssertionError", "raised AssertionError (in step)"
         for unrelated in ("raised KeyError: 'x'", "died of SIGSEGV", "a: is not finite", *bare):
             assert not re.search(sign.line, unrelated)
+
+
+def judged_launch(*ranks, file="/mine.py", result=None):
+    """The attempt of a launch of these ranks on torch 2.13, with its symptoms and bugs."""
+    launch = launch_of(list(ranks))
+    case = replace(launch.task.case, id="zero_more[stage=0]", file=file)
+    ran = replace(launch.result, case=replace(launch.result.case, versions={"torch": "2.13.0"}))
+    launch = replace(launch, task=replace(launch.task, case=case), result=result or ran)
+    attempt = attempt_of(launch, judge(launch), number=1, folder=None, rerun="")
+    return table.with_bugs(attempt, launch)
+
+
+def raising(kind, message, rank=0, **fields):
+    return RankEvidence(rank, exit_code=1, error=Raised(kind, message, **fields))
+
+
+@pytest.mark.parametrize(
+    ("cases", "file", "bugs"),
+    [("zero_more", "zero.py", ["lib#1"]), ("zero_more", "/mine.py", []), ("zero", "zero.py", [])],
+)
+def test_a_sign_names_built_in_cases_by_whole_words(run, cases, file, bugs):
+    table.known_bugs()["lib#1"] = replace(LIVE, signs=[Sign("mean", cases)])
+    attempt = judged_launch(raising("WrongResult", MEAN, check=True), file=file)
+    assert attempt.bugs == bugs
+    assert attempt.next[0].startswith("This stack has bug lib#1: Means grow.") == bool(bugs)
+    likely = (
+        table.is_likely_to_fail(attempt.case),
+        bool(explanations(attempt, {"torch": "2.13"})[0]),
+    )
+    assert likely == (cases == "zero_more",) * 2
+
+
+def test_a_bug_that_explains_a_part_is_only_advice(run):
+    attempt = judged_launch(raising("VariationsRaised", f"{MEAN}\n{OTHER}"))
+    assert (attempt.symptoms, attempt.bugs) == ([MEAN, OTHER], [])
+    assert attempt.next[0].startswith("Bug lib#1 explains only a part")
+
+
+def test_an_exception_is_one_symptom_and_a_lost_peer_none(run):
+    lost = raising("RuntimeError", "Connection closed by peer [192.0.2.2]:9", rank=1)
+    attempt = judged_launch(raising("KeyError", f"x\n{MEAN}"), lost)
+    assert attempt.symptoms == ["raised KeyError: x"]
+
+
+def test_a_failure_with_no_rank_is_its_own_symptom(run):
+    attempt = judged_launch(RankEvidence(0), result=Unready([("a", Readiness(missing="torch"))]))
+    (symptom,) = attempt.symptoms
+    assert symptom.endswith(f"library-mismatch: {attempt.message}")
+
+
+def test_the_same_bugs_are_the_same_way_of_failing_and_a_known_failure_may_name_them_all():
+    old, new = (replace(failed(line), bugs=["lib#1"]) for line in (MEAN, SUM))
+    assert not fails_in_a_new_way([old], [new])
+    entry = KnownFailure("zero", "pinned", bug="lib#1")
+    assert known_failure(Policy(known_failures=[entry]), new) == entry

@@ -228,7 +228,9 @@ def test_a_stop_keeps_a_jobs_output_and_evidence_and_starts_no_other_turn(monkey
     def stays(order, rank):
         return passes(order, rank, finished=False, exit_code=None, phase="run")
 
-    def relay(display, *words, stops=[KeyboardInterrupt("SIGTERM")], real=Display.relay):  # noqa: B006
+    stops, real = [KeyboardInterrupt("SIGTERM")], Display.relay
+
+    def relay(display, *words):
         if stops:
             raise stops.pop()
         return real(display, *words)
