@@ -7,6 +7,7 @@ import pytest
 from harness.comparison.compare import compare
 from harness.comparison.measures import Measure
 from harness.comparison.sides import Pair, sides_of
+from harness.diagnosis.known_bugs import known_bugs
 from harness.errors import UsageError
 from harness.model.records import KnownFailure, Metric, Policy, StackOnNode
 from tests.support.made_up_runs import attempt, hang, noisy, sweep, timed, write_run
@@ -478,3 +479,54 @@ def test_a_sweep_is_laid_over_nccl_tests_only_where_both_have_the_case(tmp_path)
         return sides_of(write_run(tmp_path / profile, attempts, profile=profile))[0]
 
     assert Pair(side("nccl-tests", CASE, "b[n=1]"), side("bench", CASE, "c[n=1]")).cases == [CASE]
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "after", "threshold", "status"),
+    [
+        ("step", "s", 1.3, 0.5, 0),
+        ("step", "s", 1.04, 0.01, 1),
+        ("loss", "", 1.3, 0.5, 0),
+        ("loss", "", 1.3, 0.2, 1),
+        ("loss", "", 1.0005, 0.0001, 1),
+        ("loss_error", "", 1.3, 0.5, 0),
+        ("loss_error", "", 1.3, 0.2, 1),
+    ],
+)
+def test_a_metrics_own_threshold_decides(tmp_path, name, unit, after, threshold, status):
+    attempts = timed(CASE, "old", noisy(1, noise=1e-5), name, unit)
+    attempts += timed(CASE, "new", noisy(after, seed=1, noise=1e-5), name, unit)
+    policy = Policy(thresholds={name: threshold})
+    assert compared(tmp_path, attempts, policy=policy).exit_status == status
+
+
+def test_repeating_until_settled_widens_the_interval_only_within_a_run(tmp_path):
+    def width(name, apart, **manifest):
+        old, new = timed(CASE, "old", noisy(1)), timed(CASE, "new", noisy(1.2, seed=1))
+        sides = {"a": old, "b": new} if apart else {"a": old + new}
+        runs = [write_run(tmp_path / name / key, rows, **manifest) for key, rows in sides.items()]
+        (change,) = compare(*runs).changes
+        return change.interval[1] - change.interval[0], change.p
+
+    assert width("auto", False, auto_repeat=True) > width("fixed", False)
+    assert width("two auto", True, auto_repeat=True) == width("two", True)
+
+
+@pytest.mark.parametrize(
+    ("old", "strict", "status"), [("skipped", False, 0), ("skipped", True, 1), ("passed", False, 1)]
+)
+def test_a_bug_that_no_release_fixes_counts_where_the_baseline_passed(
+    tmp_path, old, strict, status
+):
+    bug = next(name for name, entry in known_bugs().items() if not entry.fixed)
+    attempts = [attempt(CASE, "old", old), attempt(CASE, "new", "failed", bugs=[bug])]
+    comparison = compared(tmp_path, STEADY + attempts, policy=Policy(strict=strict))
+    assert comparison.exit_status == status
+    assert comparison.changes[0].note.endswith(f"bug {bug}")
+
+
+def test_failing_with_another_symptom_is_new(tmp_path):
+    lines = {"old": "mean: is zero", "new": "sum: is zero"}
+    attempts = [attempt(CASE, stack, "failed", symptoms=[line]) for stack, line in lines.items()]
+    (change,) = compared(tmp_path, attempts).changes
+    assert (change.fails, change.note) == (True, "in another way than on the baseline")

@@ -1,7 +1,7 @@
 """Where --diverge draws the line between rounding and a fault, on made-up fingerprints."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 
 import pytest
 
@@ -87,6 +87,12 @@ def test_a_divergence_is_told_whole(compare):
     }
     assert (tensors.likeness, tensors.steps) == ("diverged", 3)
     assert tensors.sentence.startswith("job[ranks=2] on new against old: diverges at step 4 (the")
+
+
+def test_a_divergence_is_a_failing_change(compare):
+    (change,) = compare([[rank()]], [[rank({(2, "output a"): row(0.5)})]]).changes
+    assert astuple(change)[:5] == ("job[ranks=2]", "new", "old", "tensors", "drift")
+    assert (change.unit, change.note, change.fails) == ("", "step 2, output of module a", True)
 
 
 def test_the_rank_that_differs_far_more_is_named_and_a_norm_that_agrees_hides_nothing(compare):

@@ -59,6 +59,38 @@ def test_a_loss_fails_beyond_its_threshold(tmp_path, factor, thresholds, status)
     assert ("at step 7" in note) == bool(status)
 
 
+LEFT = "leaves the baseline's at step 2: 3 against 2"
+OTHER_START = f"{LEFT}; it starts from other weights and batches"
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "fields", "thresholds", "expected"),
+    [
+        ("loss", [4, 2.02], {}, {}, ("same", 0, "within 1.00% at every step", 1.01)),
+        ("loss", [4, 3], {}, {}, ("drift", 1, LEFT, 1.5)),
+        ("loss", [4, 3], {"weights": 2, "batches": [1]}, {}, ("drift", 1, OTHER_START, 1.5)),
+        ("loss", None, {}, {}, ("missing", 3, "no step in common", None)),
+        ("score", None, {}, {}, ("missing", 0, "no step in common", None)),
+        ("score", [4, 3], {}, {}, ("drift", 0, LEFT, 1.5)),
+        ("score", [4, 2], {}, {}, None),
+        ("score", [4, 3], {"weights": 2, "seed": 7}, {}, None),
+        ("grad_norm", [4, 3], {}, {}, None),
+        ("grad_norm", [4, 3], {}, {"grad_norm": 0.1}, ("drift", 1, LEFT, 1.5)),
+    ],
+)
+def test_the_whole_change_in_a_curve(tmp_path, name, values, fields, thresholds, expected):
+    new = job(values or [1], name, **fields)
+    new.curves[name] = curve(values) if values else curve([2], first=9)
+    launches = [
+        launch_of([RankEvidence(0, finished=True, exit_code=0, learning=seen)], stack)
+        for stack, seen in {"old": job([4, 2], name), "new": new}.items()
+    ]
+    result = compared(tmp_path / "run", launches, policy=Policy(thresholds=thresholds))
+    changes = [change for change in result.changes if change.metric == name]
+    found = [(change.verdict, result.exit_status, change.note, change.ratio) for change in changes]
+    assert found == ([expected] if expected else [])
+
+
 def test_a_curve_that_comes_back_has_still_left(tmp_path):
     spiked = [*FALLING[:9], 9.0, *FALLING[10:]]
     assert outcome(tmp_path, [job(FALLING)], [job(spiked)])[0] == 1

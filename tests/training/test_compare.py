@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from harness import WrongResult
 from harness.rank.outcome import UNSETTLED
-from harness.training import Comparison, check_close, relative_error
+from harness.training import Comparison, check_close, check_equal, relative_error
 from harness.training.compare import TensorError, checksum, judge
 
 
@@ -234,3 +234,9 @@ def test_a_checksum_is_a_whole_number_that_a_float_holds_exactly():
 def test_every_set_of_replicas_is_checked():
     with pytest.raises(WrongResult, match="rank 2 differs from rank 1's copy"):
         judge("x", [finding(), finding(bits=1, replicas=1), finding(bits=2, replicas=1)])
+
+
+def test_a_librarys_own_books_must_be_equal():
+    check_equal("restored", {"steps": 2, "other": 1}, {"steps": 2})
+    with pytest.raises(WrongResult, match=r"^restored: steps is 3, not 2$"):
+        check_equal("restored", {"steps": 3}, {"steps": 2})

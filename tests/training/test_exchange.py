@@ -1,7 +1,11 @@
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 
 from harness import WrongResult
+from harness.training.buffers import COLUMNS, Buffers
 from harness.training.exchange import Call, Exchange, unlike
 
 
@@ -71,3 +75,43 @@ def test_a_corrupt_all_gather_can_neither_hide_nor_move_a_fault(on_ranks, spoil)
 def test_an_output_buffer_starts_out_wrong_in_every_bit():
     expected = torch.tensor([0.0, 1.5])
     assert (unlike(expected).view(torch.int32) ^ expected.view(torch.int32)).tolist() == [-1, -1]
+
+
+def test_a_corrupt_all_gather_still_tells_each_rank_its_own_finding(on_ranks):
+    errors = on_ranks(2, reducing(last_bits([1])), lambda index, received: received.reverse())
+    assert [str(error).partition(" on rank")[0] for error in errors] == [
+        "all_reduce of float32 sum: the result is right",
+        "all_reduce of float32 sum: element 5 is wrong",
+    ]
+
+
+@pytest.mark.parametrize("shaped", [lambda x: x.view(2, 2), lambda x: [x[:1], x[1:].view(3, 1)]])
+def test_an_output_of_any_shape_or_in_parts_is_counted_end_to_end(rank, shaped):
+    call = Call(lambda: None, shaped(torch.tensor([0.0, 1, 2, 9])), torch.arange(4.0))
+    with pytest.raises(WrongResult, match=r"element 3 on rank 0 is 9\.0, not 3\.0"):
+        Exchange(rank, None, torch.float32, None, 4).verify("gather", call)
+
+
+@pytest.mark.parametrize("role", ["input", "output", "both"])
+def test_a_write_beside_a_buffer_or_into_an_input_is_wrong_though_the_result_is_right(rank, role):
+    values, group = torch.arange(4.0 * COLUMNS), dist.new_group([0])
+    exchange = Exchange(rank, group, torch.float32, None, 4, buffers=Buffers("strided", role))
+    buffer = getattr(exchange, role)(values)
+    assert buffer.stride(1) == 2
+    assert torch.equal(buffer.flatten(), values) is (role != "output")
+    call = Call(lambda: None, values, values)
+    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as shared:
+        exchange.verify("scatter", call)
+    assert shared.call_args.kwargs["group"] is group
+    buffer.as_strided((1,), (1,), buffer.storage_offset() + (role != "input")).fill_(-7)
+    said = (
+        r"^scatter of float32 .* in the group of ranks \[0\]: on rank 0, 1 elements .*overwritten"
+    )
+    with pytest.raises(WrongResult, match=said) as wrong:
+        exchange.verify("scatter", call)
+    assert wrong.value.culprits == []
+
+
+def test_a_buffer_that_is_both_input_and_output_has_a_layout_only_when_all_have(rank):
+    exchange = Exchange(rank, None, torch.float32, None, 4, buffers=Buffers("strided", "input"))
+    assert exchange.both(torch.zeros(COLUMNS)).stride(1) == 1
