@@ -65,6 +65,9 @@ def stage(folder, group):
         "pytest_add_cli_args_test_selection": ["-m", "not slow", *group["tests"]],
         "disable_mutation_types": ["string.lower", "string.upper"],
         "use_git_change_detection": False,
+        # A mutant of the scheduler often waits for ever.
+        "timeout_multiplier": 3,
+        "timeout_constant": 10,
     }
     lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
     project = (ROOT / "pyproject.toml").read_text()

@@ -1,5 +1,7 @@
 """When a GPU's own report explains a verdict, and when it only stands beside it."""
 
+from dataclasses import replace
+
 import pytest
 
 from harness.diagnosis.hardware import hardware_labels, with_hardware
@@ -96,3 +98,29 @@ def test_a_slow_case_carries_what_slowed_it():
 def test_all_that_a_gpu_reported_is_said(events, details):
     rank = RankEvidence(0, "a", "3", finished=True, exit_code=0, gpu_events=events)
     assert diagnose(CaseEvidence([rank])).details == [f"GPU 3 of a (rank 0) {d}" for d in details]
+
+
+def test_further_faults_and_other_troubles_are_details_and_earlier_advice_goes():
+    before = replace(
+        failed("collective-timeout"), details=["kept"], next=["x"], culprit_nodes=["n"]
+    )
+    lost = GpuEvents(lost=True)
+    found = with_hardware(before, case({0: HOT, 2: lost, 3: lost}))
+    assert (found.culprits, found.culprit_nodes, found.next) == ([2, 3], [], [])
+    details = [detail.partition(" (")[0] for detail in found.details]
+    assert details == ["GPU 1 of node1", "kept", "GPU 0 of node0"]
+
+
+def test_a_case_that_did_not_run_to_a_verdict_is_left_alone():
+    skipped = Diagnosis(status="skipped")
+    assert with_hardware(skipped, case({3: HOT})) == skipped
+
+
+@pytest.mark.parametrize(
+    ("ending", "advancing", "slowed"),
+    [("timeout", True, True), ("timeout", False, False), ("stall", True, False)],
+)
+def test_throttling_explains_only_a_case_that_was_getting_on(ending, advancing, slowed):
+    found = with_hardware(failed("unknown"), case({1: HOT}, ending=ending, advancing=advancing))
+    assert found.message.startswith("as it was; GPU 1" if slowed else "as it was")
+    assert len(found.details) == (not slowed)

@@ -73,13 +73,13 @@ def test_what_could_not_be_diagnosed_never_passes(result, expected):
     assert "ZeroDivisionError" in found.message
 
 
-if __name__ == "__main__":
-    print("\n\n".join(map(spelled, SCENARIOS)))
-
-
 def test_an_exception_without_a_message_is_told_by_its_function():
     def told(message):
         return fault_of(raising(0, Raised("AssertionError", message, function="shard"))).what
 
     assert told("") == "raised AssertionError (in shard)"
     assert told("uneven") == "raised AssertionError: uneven"
+
+
+if __name__ == "__main__":
+    print("\n\n".join(map(spelled, SCENARIOS)))

@@ -83,6 +83,8 @@ def test_a_bug_that_no_release_fixes_is_named_and_stays_a_failure(run):
 def test_the_exit_rule(run, options, stacks, status, named):
     finished = run(*options, **stacks)
     assert finished.status == status
+    if "old" in stacks and not stacks["old"]:  # The run's own verdict, beside the comparison's.
+        assert "would count only with --strict" not in finished.last_line
     assert named in finished.last_line if named else "has bug" not in finished.last_line
 
 
