@@ -50,6 +50,7 @@ def test_only_what_is_unsettled_is_launched_again(cluster):
     assert rounds["noisy"] in LOOKS
     assert len(run.cases) == 2 * sum(rounds.values())
     assert run.cases.exclusive.all()
+    assert f"[{len(run.cases)}/{len(run.cases)}] " in finished.output
     changes = harness.compare("run").changes
     assert [change.verdict for change in changes] == ["same", "same", "slower"]
     # Whoever reads the run later must allow for the peeking too.

@@ -79,6 +79,11 @@ def test_few_ranks_in_a_collective_beside_a_backward_skipped_it(in_backward, cal
     assert found.culprits == (culprits if calling and culprits != [0] else usual)
 
 
+def test_ranks_that_are_all_in_a_backward_skipped_nothing():
+    ranks = rank(0, stack=BACKWARD, exit_code=-6, log=SIZE_LOG), rank(1, stack=BACKWARD)
+    assert "while the others" not in str(judge(launch(ran(*ranks))).details)
+
+
 def test_half_the_ranks_are_no_minority():
     ranks = (
         rank(0, stack=BACKWARD, exit_code=-6, log=SIZE_LOG),

@@ -55,3 +55,9 @@ def test_a_handlers_call_explains_a_mismatch_though_other_ranks_are_deadlocked(e
     ranks.append(rank(2, done(name="barrier", handling=error)))
     found = judge(launch(stalled(*(replace(r, groups=groups) for r in ranks))))
     assert (found.culprits, "the exception was hidden" in found.details[0]) == ([2], True)
+
+
+def test_two_ranks_that_wait_for_each_other_are_a_tie_even_in_a_backward():
+    groups = [Group("a", (0, 1)), Group("b", (0, 1))]
+    ranks = [replace(rank(n, op(group="ab"[n]), stack=BACKWARD), groups=groups) for n in (0, 1)]
+    assert judge(launch(stalled(*ranks))).culprits == []

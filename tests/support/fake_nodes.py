@@ -82,17 +82,16 @@ class FakeCluster(Cluster):
         """For `play` to raise."""
         return NodeLost((self.alive.pop if for_good else self.alive.get)(host), "it died", **how)
 
+    @contextlib.contextmanager
+    def connect(self, options):
+        self.options = options
+        yield self
+
     def rankcheck(self, *arguments, may_break=False):
         """Run the command in this process."""
-
-        @contextlib.contextmanager
-        def connect(options):
-            self.options = options
-            yield self
-
         words, output = [str(word) for word in arguments], io.StringIO()
         with (
-            mock.patch("harness.session.connect", connect),
+            mock.patch("harness.session.connect", self.connect),
             mock.patch("sys.argv", ["rankcheck", *words]),
             contextlib.redirect_stdout(output),
             contextlib.redirect_stderr(output),
