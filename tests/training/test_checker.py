@@ -1,6 +1,7 @@
 """The checks of one step, on a model of one weight and one frozen bias: y = 2x + 1."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from harness import WrongResult
 from harness.training import PRECISIONS
 from harness.training.agreement import AgreementChecker
 from harness.training.checker import ReferenceChecker
+from harness.training.reference import Evaluation
 
 BATCHES = [(torch.tensor([[x]]), torch.zeros(1, 1)) for x in (1.0, 2.0)]
 LOSSES, GRADIENT, UPDATED = [9.0, 25.0], 13.0, 2 - 13 / 16
@@ -223,3 +225,92 @@ def test_without_a_reference_ranks_must_agree(on_ranks, loss, gradients, paramet
 
     for error in on_ranks(2, body):
         assert str(error).startswith(complaint) if complaint else error is None
+
+
+def watched(seen):
+    """A model that tells the weight and input of each call, to itself or to a copy."""
+    made = model()
+    made.register_forward_pre_hook(lambda own, inputs: seen.append((own.weight.data * 1, *inputs)))
+    return made
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "draws"),
+    [(None, torch.float64, 16), (torch.device("cpu"), torch.float32, 4)],
+)
+def test_the_reference_is_in_float64_unless_it_has_a_device(rank, device, dtype, draws):
+    seen = []
+    checker = backward(rank, made=lambda: watched(seen), device=device)
+    assert seen[0][0].dtype == checker.optimizer.weights["weight"].dtype == dtype
+    seen.clear()
+    with pytest.raises(WrongResult):
+        checker.after_backward("", torch.zeros(2), named(0), lambda: (BATCHES, slice(2)))
+    assert len(seen) == len(BATCHES) * (1 + draws)
+
+
+def test_the_reference_rounds_inputs_as_the_run_does_and_its_draws_round_weights_too(rank):
+    seen, nearly = [], 1 + 2**-12
+    checker = backward(rank, made=lambda: watched(seen), precision="bf16")
+    checker.weights["weight"] *= nearly
+    seen.clear()
+    batches = [(x * nearly, y) for x, y in BATCHES]
+    with pytest.raises(WrongResult):
+        checker.after_backward("", torch.zeros(2), named(0), lambda: (batches, slice(2)))
+    assert [[t.item() for t in seen[call]] for call in (0, 2)] == [[2 * nearly, 1], [2, 1]]
+
+
+def plain_checker(rank, made, twin=None):
+    options = {"precision": PRECISIONS["fp32"], "loss": F.mse_loss, "twin": twin}
+    return ReferenceChecker(rank, made, optimizer=torch.optim.SGD, **options)
+
+
+def test_a_twin_is_made_from_a_copy(rank):
+    made = nn.Sequential(model())
+    plain_checker(rank, made, twin=lambda copy: copy.bfloat16())
+    assert made[0].weight.dtype == torch.float32
+
+
+def test_inputs_take_the_models_widest_type_and_only_dropout_leaves_training_mode(rank):
+    seen, made = [], nn.Sequential(nn.BatchNorm1d(1), nn.Dropout(), nn.Tanh().eval())
+    made.counts = nn.Parameter(torch.zeros(1, dtype=torch.int64), requires_grad=False)
+    made.narrow = nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    made.register_forward_pre_hook(
+        lambda own, _: seen.append(([m.training for m in own], int(own[0].num_batches_tracked)))
+    )
+    checker = plain_checker(rank, made)
+    for names in (["1"], []):
+        seen.clear()
+        assert checker.stop_dropout(torch.randn(8, 1, dtype=torch.float64)) == names
+    assert seen[0] == ([True, False, False], 0)
+
+
+def limits(rank, found, expected, exact_size, is_twin, loss_type=torch.float32):
+    """Each subject's tolerance, where calibration gives a gradient 0.25 and the factor 0.5."""
+    calibration = mock.Mock(sizes={"weight": exact_size, "bias": 1})
+    calibration.gradient.return_value, calibration.factor.return_value = 0.25, 0.5
+    sides = (
+        Evaluation(torch.ones(1, dtype=loss_type), {"weight": torch.tensor(values)})
+        for values in (found, expected)
+    )
+    pairs = backward(rank)._pairs(*sides, calibration, is_twin)
+    return [(pair.actual, pair.tolerance()) for pair in pairs[1:]]
+
+
+@pytest.mark.parametrize(
+    ("exact", "twin", "tolerance"), [(4, 2.0, 0.5), (1, 8.0, 0.1), (0, 0.5, 0.5), (2, 0.0, 0.5)]
+)
+def test_against_a_twin_a_gradient_may_be_as_far_off_as_against_the_reference(
+    rank, exact, twin, tolerance
+):
+    assert limits(rank, [twin], [twin], exact, is_twin=True)[0][1] == tolerance
+
+
+def test_the_common_factor_allows_for_the_losss_rounding_and_a_tenth_of_the_rest(rank):
+    _, (factor, tolerance) = limits(rank, [2.0, 1.0], [1.0, 0.0], 1, False, torch.bfloat16)
+    assert (factor, tolerance) == (2, pytest.approx(2**-8 + 0.1 + 0.5))
+
+
+@pytest.mark.parametrize(("tolerance", "noise"), [(0.5, set()), (1, {"gradient of weight"})])
+def test_the_share_of_a_tolerance_that_was_used_is_kept(rank, tolerance, noise):
+    checker = backward(rank, gradient=GRADIENT * 1.25, tolerances={"gradient of w*": tolerance})
+    assert (checker.tolerance_used, checker.mere_noise) == (0.25 / tolerance, noise)
