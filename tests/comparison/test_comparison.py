@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from harness.comparison.changes import Change
 from harness.comparison.compare import compare
 from harness.comparison.measures import Measure
 from harness.comparison.sides import Pair, sides_of
@@ -530,3 +531,17 @@ def test_failing_with_another_symptom_is_new(tmp_path):
     attempts = [attempt(CASE, stack, "failed", symptoms=[line]) for stack, line in lines.items()]
     (change,) = compared(tmp_path, attempts).changes
     assert (change.fails, change.note) == (True, "in another way than on the baseline")
+
+
+@pytest.mark.parametrize(
+    ("verdict", "fails", "after", "expected"),
+    [
+        ("drift", True, math.nan, True),
+        ("drift", True, 2.0, False),
+        ("drift", False, math.nan, False),
+        ("slower", True, math.nan, False),
+    ],
+)
+def test_which_changes_are_counted_as_not_finite(verdict, fails, after, expected):
+    change = Change(CASE, "new", "old", verdict=verdict, fails=fails, after=after)
+    assert change.not_finite is expected
