@@ -17,6 +17,7 @@ from harness.model.orders import ClusterOptions, Task, Turn
 from harness.model.specs import Stack
 from harness.plan.planner import planning
 from harness.plan.request import Request
+from harness.runner import tasks_left
 from harness.session import Session
 from tests.session.test_whole_runs import RUN, SUITE, matrix, only, statuses, throwing
 from tests.support.fake_nodes import FakeCluster, passes, raises
@@ -57,14 +58,47 @@ def test_a_jobs_output_is_shown_and_kept_under_its_own_launch():
         assert kept.count("step 1") == 1
 
 
-def test_a_turn_may_have_its_own_backend(monkeypatch):
+@pytest.fixture
+def begun(monkeypatch):
+    """A session on fake nodes that is ready to run, its request and its plan."""
     cluster, request = FakeCluster(), Request(["mine.py"])
     monkeypatch.setattr("harness.session.connect", cluster.connect)
     with Session("run") as session, planning(request, print) as planner:
         session.connect(ClusterOptions())
         session.begin(request, plan := planner([4]))
-        (attempt,) = session.run([Task(plan.cases[0], (Turn(Stack(), 1, "nccl"),))])
-    assert attempt.backend == cluster.orders[0].backend == "nccl"
+        yield session, request, plan
+
+
+def test_a_turn_may_have_its_own_backend(begun):
+    session, _, plan = begun
+    (attempt,) = session.run([Task(plan.cases[0], (Turn(Stack(), 1, "nccl"),))])
+    assert attempt.backend == session.cluster.orders[0].backend == "nccl"
+
+
+def test_a_task_of_another_size_may_join_a_run_under_way(begun):
+    session, _, plan = begun
+    turns = (Turn(Stack()),)
+    attempts = session.run([Task(plan.cases[0], turns)])
+    next(attempts)
+    session._scheduler.add(Task(replace(plan.cases[1], ranks=1), turns))
+    assert [attempt.ranks for attempt in attempts] == [1]
+
+
+def test_a_plan_with_no_case_has_no_task(begun):
+    session, request, plan = begun
+    assert tasks_left(request, replace(plan, cases=[]), session.directory) == []
+
+
+def test_a_stop_keeps_its_verdict_though_the_job_cannot_be_ended(monkeypatch):
+    def stays(order, rank):
+        return passes(order, rank, finished=False, exit_code=None)
+
+    monkeypatch.setattr(Session, "_hear", mock.Mock(side_effect=[KeyboardInterrupt, *[None] * 999]))
+    monkeypatch.setattr("tests.support.fake_nodes._Agent.freeze", mock.Mock(side_effect=KeyError))
+    Path("train.py").touch()
+    cluster = FakeCluster(stays)
+    cluster.printed = ["step 1\n"]
+    assert "stopped by SIGINT" in cluster.rankcheck("exec", "--out", "run", "train.py").last_line
 
 
 def test_a_resumed_run_keeps_its_rank_counts_on_a_larger_cluster():
@@ -117,7 +151,8 @@ def test_a_node_is_not_given_up_for_the_memory_that_cases_took():
 
 def test_a_full_disk_names_its_node_and_a_wait_its_length():
     FakeCluster(only(throwing(lambda: OSError(errno.ENOSPC, "full")))).rankcheck(*RUN)
-    assert harness.load("run").attempts[1].culprit_nodes == ["a"]
+    full = harness.load("run").attempts[1]
+    assert (full.culprit_nodes, full.backend) == (["a"], "gloo")
     cluster = FakeCluster()
     cluster.grants = False
     cluster.rankcheck("run", "mine.py", "--wait", 0, "--out", "waited")
