@@ -17,12 +17,18 @@ def run(gpus, *arguments):
     return harness.load(gpus.cwd / "run").cases
 
 
-def test_the_quick_cases_pass_but_for_torchs_own_bug(gpus):
+def test_the_quick_cases_pass_but_for_torchs_own_bugs(gpus):
     cases = run(gpus, *SUITES, "--ranks", 2)
     assert set(cases.suite) == set(SUITES)
     others = cases.query("status != 'passed'")
-    assert [*zip(others.call, others.bugs, strict=True)] == [("gather", ["pytorch#128066"])]
-    assert gpus.python(REPOSITORY / "reproducers/pytorch_128066.py").status == 1
+    assert dict(zip(others.case, others.bugs, strict=True)) == {
+        "strided_buffers[ranks=2,call=gather,layout=strided,buffer=output]": ["pytorch#128066"],
+        "checkpoint_state[ranks=2,layout=fsdp2,model=frozen,form=flat]": [
+            "pytorch:flat-empty-group"
+        ],
+    }
+    for name in ("128066", "flat_empty_group"):
+        assert gpus.python(REPOSITORY / f"reproducers/pytorch_{name}.py").status == 1
 
 
 def test_every_planted_fault_is_caught(gpus):
