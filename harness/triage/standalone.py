@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from importlib.util import decode_source
 from pathlib import Path
 from typing import NamedTuple
@@ -92,10 +93,10 @@ class _Copier:
 
     def _read(self, name: str, path: Path) -> Module:
         source = decode_source(path.read_bytes())
-        module = Module(name, path, source, ast.parse(source))
-        for node in ast.walk(module.tree):
-            if isinstance(node, Import):
-                self._read_import(module, node)
+        tree, imports = _parsed(source)
+        module = Module(name, path, source, tree)
+        for node in imports:
+            self._read_import(module, node)
         for statement in module.tree.body:
             if isinstance(statement, Import) or _is_inert(statement):
                 continue
@@ -196,6 +197,13 @@ class _Copier:
             renamed = unclear and _meaning(symbol) != symbol.name
             names[symbol] = f"{symbol.module.name.rpartition('.')[2]}_" * renamed + str(symbol.name)
         return names
+
+
+@lru_cache
+def _parsed(source: str) -> tuple[ast.Module, list[Import]]:
+    """Scripts share most of their modules, so the tree is never changed."""
+    tree = ast.parse(source)
+    return tree, [node for node in ast.walk(tree) if isinstance(node, Import)]
 
 
 def _meaning(symbol: Symbol) -> object:
