@@ -17,6 +17,8 @@ _WARM_UP = 2
 _FEWEST_STEPS = 5
 # A straggler is late by all three: seconds, a share of a rank's own work, a share of the step.
 _LEAST_SECONDS, _OF_OWN_WORK, _OF_STEP = 0.004, 0.1, 0.03
+# Over all the timed steps. A busy host may favour one rank through a few short steps.
+_LEAST_IN_ALL = 0.05
 _STAGES = {
     Stage.DATA: "outside the model, as in loading data",
     Stage.FORWARD: "in forward",
@@ -42,6 +44,7 @@ def lateness(peers: Mapping[int, Learning]) -> dict[int, Lateness]:
     waits = [median_high(t.waited for t in row) for row in by_step]
     seconds = median(row[0].seconds for row in by_step)
     least = max(_LEAST_SECONDS, _OF_OWN_WORK * median(map(median_low, works)), _OF_STEP * seconds)
+    least = max(least, _LEAST_IN_ALL / len(steps))
     found = {}
     for rank, timings in timed.items():
         late = [_beyond(_work(timings[step]), row) for step, row in zip(steps, works, strict=True)]
@@ -71,8 +74,9 @@ def _steadily(late: list[float]) -> bool:
     """Whether it is more than noise. An evaluation or a checkpoint now and then is left out."""
     cut = max(len(late) // 8, 1)
     kept = sorted(late)[cut:-cut]
-    errors = 4 + 20 / (len(kept) - 1)  # Student's t at about 1 in 10,000
-    return median(kept) >= errors * stdev(kept) / math.sqrt(len(kept))
+    # Tukey and McLaughlin's error. The spread of the kept steps alone would understate it.
+    error = stdev(kept + [kept[0], kept[-1]] * cut) * math.sqrt(len(late)) / len(kept)
+    return median(kept) >= (4 + 20 / (len(kept) - 1)) * error  # about Student's t at 1 in 10,000
 
 
 def _where(rank: int, peers: Mapping[int, Learning]) -> str:

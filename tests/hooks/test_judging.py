@@ -218,3 +218,16 @@ def test_a_straggler_is_late_in_step_after_step(seed):
 
 def test_too_few_steps_give_no_delay():
     assert timed(lambda rank, _: math.exp(rank), steps=4) == {}
+
+
+@pytest.mark.parametrize(("steps", "late"), [(8, False), (20, True)])
+def test_a_few_milliseconds_make_a_straggler_only_as_they_add_up(steps, late):
+    found = timed(lambda rank, _: 0.012 + 0.005 * (rank == 0), noise=0, steps=steps)
+    assert found[0].delay == pytest.approx(0.005)
+    assert bool(found[0].warning) == late
+
+
+def test_the_steps_that_are_left_out_still_count_as_noise():
+    extra = [0, 0, -0.2, 0.17, 0.19, 0.21, 0.25, 0.6]
+    found = timed(lambda rank, step: 1 + extra[step - 1] * (rank == 0), noise=0, steps=8)
+    assert (found[0].delay, found[0].warning) == (pytest.approx(0.2), None)
