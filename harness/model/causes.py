@@ -146,6 +146,8 @@ class Cause(Word):
             "reach (see `ip -br addr`).",
             "Check that no firewall blocks high ports between nodes; `rankcheck doctor` tests "
             "the links.",
+            "If torchrun had just restarted the ranks, they may have read their old addresses: set "
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 (pytorch/pytorch#167288).",
         ],
     )
     INFINIBAND = (

@@ -127,6 +127,8 @@ def test_a_node_that_freezes_is_named_even_if_it_was_the_judge(project, lost):
 @pytest.mark.thorough
 def test_a_launcher_may_restart_its_ranks(project):
     line = "torchrun", "--standalone", "--nproc-per-node", 2, "--max-restarts", 1
-    finished = rankcheck("watch", "--out", "run", "--", *line, "train.py", "raise", cwd=project)
+    words = "watch", "--out", "run", "--", *line, "train.py", "raise"
+    # Or a restarted rank may read its peer's old address: pytorch#167288.
+    finished = rankcheck(*words, cwd=project, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
     attempt = standing(project)
     assert (finished.status, attempt.status, attempt.labels) == (0, "passed", ["restart 1"])

@@ -21,7 +21,7 @@ _TOP = re.compile(r" in (?:<module>|_run_module_as_main|_bootstrap|_wrap)$")
 _PROGRESS_BAR = re.compile(r"^.{0,80}\d%\|[^\]]{0,300}\]")
 _RAY_RELAY = re.compile(r"ray\.exceptions\.\w+(?:\([\w.]+\))?: .{0,80}ray::")
 _DIGITS = re.compile(r"\d")
-_LIBRARY = re.compile(r"-packages/|/lib/python\d|^<|/bin/\w+$")
+_LIBRARY = re.compile(r"-packages/|/lib/python\d|^<|/bin/\w+$|/harness/rank/")
 _TYPE = r"(?:\w{1,60}\.){0,12}_?[A-Z]\w{0,60}(?:Error|Exception|Interrupt|Exit|Iteration|Expired)"
 _EXCEPTION = re.compile(
     rf"(?:{_TYPE}|Exception)(?::|$)|(?:(?:\w+\.)+[A-Z]\w+|(?:[A-Z][a-z]+){{2,}}):(?: |$)"

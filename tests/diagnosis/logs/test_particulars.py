@@ -66,3 +66,10 @@ def test_a_known_problem_needs_its_symptom(explained):
     assert explained(log).known_problems == []
     assert "CUDA graph" in explained("Capturing CUDA graphs\n" + log).known_problems[0]
     assert explained("NCCL version 2.14.3\n" + s.steps(0, 3)).known_problems == []
+
+
+def test_our_wrappers_in_a_watched_job_are_not_its_own_lines(explained):
+    log = s.traceback(1, "KeyError: 3").replace(
+        f"{s.TORCH}/nn/modules/module.py", "/src/harness/rank/hooks/guard.py"
+    )
+    assert "Rank 1 stopped at /job/train.py:40 in step." in explained(log).details
