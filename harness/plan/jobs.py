@@ -72,6 +72,8 @@ def check_program(word: str) -> None:
     if os.path.isfile(word):
         runner = "python" if word.endswith(".py") else "sh"
         raise UsageError(f"{word} is not a program on PATH. Write `-- {runner} {word}`.")
+    if word in _LAUNCHERS:
+        raise UsageError(f"{word} is not on PATH. Activate its environment, or give its full path.")
     raise UsageError(f"can't find {word}: {unknown('program', word, _LAUNCHERS[:3])}")
 
 

@@ -3,6 +3,7 @@
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -59,15 +60,18 @@ def test_the_status_is_the_jobs_and_the_directory_takes_a_requeue(project):
     ("words", "said"),
     [
         (["--out", "run", "--", "torchrn"], "Did you mean 'torchrun'?"),
+        (["--out", "run", "--", "torchrun"], "torchrun is not on PATH. Activate its environment"),
         (["--out", "run", "--", "train.py"], "Write `-- python train.py`"),
         (["--out", "s3://bucket/run", "--", "true"], "not a URL"),
         (["--out", "train.py/run", "--", "true"], "can't write"),
         (["--out", ".", "--", "true"], "holds a run of another command"),
     ],
 )
-def test_bad_input_starts_nothing(project, words, said, capsys):
+def test_bad_input_starts_nothing(project, words, said, capsys, monkeypatch):
     from harness.cli.app import exit_status
 
+    if "torchrun" in words:
+        monkeypatch.setenv("PATH", str(project))
     (project / "run.json").touch()
     assert exit_status(["watch", *words]) == 2
     assert said in capsys.readouterr().err
@@ -126,7 +130,8 @@ def test_a_node_that_freezes_is_named_even_if_it_was_the_judge(project, lost):
 
 @pytest.mark.thorough
 def test_a_launcher_may_restart_its_ranks(project):
-    line = "torchrun", "--standalone", "--nproc-per-node", 2, "--max-restarts", 1
+    torchrun = Path(sys.executable).with_name("torchrun")
+    line = torchrun, "--standalone", "--nproc-per-node", 2, "--max-restarts", 1
     words = "watch", "--out", "run", "--", *line, "train.py", "raise"
     # Or a restarted rank may read its peer's old address: pytorch#167288.
     finished = rankcheck(*words, cwd=project, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
