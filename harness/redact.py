@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus, unquote
@@ -56,6 +56,7 @@ _NAME_SO_FAR = re.compile(r"[\w.-]*$")
 _SHORTEST_ANYWHERE = 8
 _SHORTEST_AS_A_WORD = 5
 _LONGEST_REMEMBERED = 200
+_TEXTLESS = {type(None), bool, int, float}
 
 
 @lru_cache(maxsize=4096)
@@ -130,11 +131,13 @@ class Redactor:
                 if all(type(word) is str for word in item):
                     return kind(map(then, self.command(item)))
                 return kind(map(clean, item))
-            if item is None or kind in (int, float, bool) or not is_dataclass(item):
-                return item
-            before = {name: getattr(item, name) for name in kind.__dataclass_fields__}
-            after = {name: clean(own) for name, own in before.items()}
-            return item if after == before else replace(item, **after)  # type: ignore[type-var]
+            changed = {
+                name: cleaned
+                for name in getattr(kind, "__dataclass_fields__", ())
+                if type(own := getattr(item, name)) not in _TEXTLESS
+                and (cleaned := clean(own)) != own
+            }
+            return replace(item, **changed) if changed else item
 
         def named(name: object, item: Any) -> Any:
             if type(name) is not str or not is_secret(name):

@@ -31,11 +31,8 @@ class Mismatch:
 
 def as_asked(stack: Stack) -> dict[str, Any]:
     """The fields that were given, other than the name, without their secrets."""
-    redactor = Redactor(stack.env)
-    fields = asdict(stack) | {"env": redactor.variables(stack.env)}
-    return {
-        name: redactor.data(value) for name, value in fields.items() if value and name != "name"
-    }
+    given = {name: value for name, value in asdict(stack).items() if value and name != "name"}
+    return given and Redactor(stack.env).data(given)
 
 
 def check_loaded(stack: Stack, reports: Reports) -> Mismatch | None:
