@@ -20,7 +20,7 @@ test: .venv/tools
 	$(BIN)/python -m pytest
 
 test-fast: .venv/tools
-	$(BIN)/python -m pytest -m 'not slow and not gpu and not nccl and not download'
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow and not gpu and not nccl and not download'
 
 test-all: .venv/tools
 	$(BIN)/python -m pytest -m 'not gpu and not nccl and not download'
