@@ -15,9 +15,9 @@ from harness.model.learning import Learning, Stage, Timing
 
 _WARM_UP = 2
 _FEWEST_STEPS = 5
-# A straggler is late by all three: seconds, a share of a rank's own work, a share of the step.
+# A straggler is late by all of these: seconds, a share of a rank's own work, a share of the step,
 _LEAST_SECONDS, _OF_OWN_WORK, _OF_STEP = 0.004, 0.1, 0.03
-# Over all the timed steps. A busy host may favour one rank through a few short steps.
+# and seconds over all timed steps, since a busy host may favour one rank through a few short ones.
 _LEAST_IN_ALL = 0.05
 _STAGES = {
     Stage.DATA: "outside the model, as in loading data",
@@ -43,8 +43,10 @@ def lateness(peers: Mapping[int, Learning]) -> dict[int, Lateness]:
     works = [sorted(map(_work, row)) for row in by_step]
     waits = [median_high(t.waited for t in row) for row in by_step]
     seconds = median(row[0].seconds for row in by_step)
-    least = max(_LEAST_SECONDS, _OF_OWN_WORK * median(map(median_low, works)), _OF_STEP * seconds)
-    least = max(least, _LEAST_IN_ALL / len(steps))
+    own_work = median(map(median_low, works))
+    least = max(
+        _LEAST_SECONDS, _OF_OWN_WORK * own_work, _OF_STEP * seconds, _LEAST_IN_ALL / len(steps)
+    )
     found = {}
     for rank, timings in timed.items():
         late = [_beyond(_work(timings[step]), row) for step, row in zip(steps, works, strict=True)]
